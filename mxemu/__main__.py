@@ -1,0 +1,4 @@
+from mxemu.cli import main
+
+if __name__ == "__main__":
+    main()

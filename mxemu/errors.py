@@ -1,0 +1,50 @@
+"""What mxemu raises for bad input. The command line shows any `MxemuError` as one message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+
+class MxemuError(Exception):
+    """The base of every error that names a fault in the caller's input or set-up."""
+
+
+class InputError(MxemuError, ValueError):
+    """An argument has the right type and a value, shape or name that cannot work."""
+
+
+class InputTypeError(MxemuError, TypeError):
+    """An argument has a type that cannot work."""
+
+
+class FileFormatError(InputError):
+    """A file cannot be read as what it is meant to be."""
+
+
+class MissingExtraError(MxemuError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class ConversionWarning(RuntimeWarning):
+    """A finite value became infinite in a conversion."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") -> InputError:
+    """The error for a name that is not among `known`, with its near matches."""
+    by_folded = {option.lower(): option for option in known}
+    near = [by_folded[match] for match in get_close_matches(str(name).lower(), by_folded, cutoff=0.5)]
+    advice = hint or f"choose from {', '.join(by_folded.values())}"
+    aside = f" (near: {', '.join(near)})" if near else ""
+    return InputError(f"unknown {kind} {name!r}{aside}; {advice}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say in one line how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"this needs {module.partition('.')[0]}, from the '{extra}' extra: "
+            f"run pip install '.[{extra}]' in your clone of mxemu"
+        ) from error

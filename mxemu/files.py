@@ -1,0 +1,91 @@
+"""Atomic writing, and the versioned JSON envelope that every stored format shares."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mxemu.errors import FileFormatError, InputError
+
+PathLike = str | os.PathLike[str]
+
+MAX_JSON_BYTES = 64 << 20
+
+
+def refuse_overwrite(path: PathLike, *, force: bool) -> None:
+    if not force and os.path.lexists(path):
+        raise InputError(f"{path} exists; choose another name, or pass --force to overwrite it")
+
+
+@contextmanager
+def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
+    """A stream that replaces `path` only once it is whole and on disk."""
+    target = Path(path)
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(target)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(partial)):
+            raise
+        raise OSError(error.errno, error.strerror, str(target)) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_atomically(path: PathLike, content: str | bytes) -> None:
+    with atomic_writer(path) as stream:
+        stream.write(content.encode() if isinstance(content, str) else content)
+
+
+def envelope(kind: str, version: int, body: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format": f"mxemu.{kind}", "version": version, **body}
+
+
+def write_document(path: PathLike, kind: str, version: int, body: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps(envelope(kind, version, body), indent=2) + "\n")
+
+
+def open_envelope(document: object, kind: str, newest: int, source: PathLike) -> dict[str, Any]:
+    """The body of a parsed document, once it is known to be of this kind and a version we read."""
+    if not isinstance(document, dict) or "format" not in document:
+        raise FileFormatError(f'{source}: not an mxemu {kind} file (it has no "format" entry)')
+    if document["format"] != f"mxemu.{kind}":
+        raise FileFormatError(f"{source}: its format is {document['format']!r}, not 'mxemu.{kind}'")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise FileFormatError(f"{source}: the version must be a positive integer, not {version!r}")
+    if version > newest:
+        raise FileFormatError(
+            f"{source}: {kind} format version {version} is newer than this mxemu reads "
+            f"(up to {newest}); upgrade mxemu"
+        )
+    return {key: value for key, value in document.items() if key not in ("format", "version")}
+
+
+def read_json(path: PathLike) -> Any:
+    """Parse a JSON file in UTF-8, -16 or -32, with or without a byte-order mark."""
+    try:
+        with open(path, "rb") as stream:
+            content = stream.read(MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise FileFormatError(f"{path}: {error.strerror}") from error
+    if len(content) > MAX_JSON_BYTES:
+        raise FileFormatError(f"{path}: larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file")
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        raise FileFormatError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path}: not valid JSON: {error}") from error
+
+
+def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
+    return open_envelope(read_json(path), kind, newest, path)

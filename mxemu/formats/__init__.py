@@ -1,0 +1,45 @@
+"""Number formats as frozen records, and their names."""
+
+from mxemu.formats.record import Array, Format, Specials
+from mxemu.formats.table import (
+    BF16,
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FORMATS,
+    FP16,
+    FP32,
+    FP64,
+    TF32,
+    UE4M3,
+    UE8M0,
+    format_named,
+    format_of_dtype,
+)
+
+__all__ = [
+    "BF16",
+    "E2M1",
+    "E2M3",
+    "E3M2",
+    "E4M3",
+    "E4M3FNUZ",
+    "E5M2",
+    "E5M2FNUZ",
+    "FORMATS",
+    "FP16",
+    "FP32",
+    "FP64",
+    "TF32",
+    "UE4M3",
+    "UE8M0",
+    "Array",
+    "Format",
+    "Specials",
+    "format_named",
+    "format_of_dtype",
+]

@@ -1,0 +1,1 @@
+"""What each matrix unit computes, as data: rules, the vendors' tables, names and evidence."""

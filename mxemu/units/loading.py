@@ -1,0 +1,83 @@
+"""Reading unit files."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mxemu.errors import FileFormatError, InputError, MxemuError, unknown_name
+from mxemu.files import PathLike, read_document
+from mxemu.formats import format_named
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.record import FILE_VERSION, Scaling, Shape, Unit
+from mxemu.units.rules import FAMILIES, Rule
+
+
+def load_unit(path: PathLike) -> Unit:
+    """Read a file written by `Unit.save` or `mxemu refine`."""
+    return unit_from_dict(read_document(path, "unit", FILE_VERSION), path)
+
+
+def unit_from_dict(body: Mapping[str, Any], source: PathLike) -> Unit:
+    """The inverse of `Unit.to_dict`. Only a unit that equals one in the catalogue gets its evidence."""
+    try:
+        loaded = _parse_unit(body)
+    except MxemuError as error:
+        raise FileFormatError(f"{source}: {error}") from error
+    if body.get("custom", True) is False and loaded.arch in ARCHITECTURES:
+        claimed = dataclasses.replace(loaded, custom=False)
+        if claimed in ARCHITECTURES[loaded.arch].units:
+            return claimed
+    return loaded
+
+
+def _entries(
+    value: object, what: str, required: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{what} must be a JSON object, not {value!r}")
+    for name in value:
+        if name not in (*required, *optional):
+            raise unknown_name(f"entry of {what}", name, (*required, *optional))
+    if missing := [name for name in required if name not in value]:
+        raise InputError(f"{what} lacks {', '.join(missing)}")
+    return dict(value)
+
+
+def _parse_unit(body: object) -> Unit:
+    required = ("arch", "instruction", "formats", "shape", "rule")
+    entries = _entries(body, "a unit", required, ("blocks", "scaling", "custom"))
+    for name in ("arch", "instruction"):
+        if not isinstance(entries[name], str) or not entries[name].isprintable():
+            raise InputError(f"{name} must be one line of text, not {entries[name]!r}")
+    if not isinstance(entries["shape"], list) or len(entries["shape"]) != 3:
+        raise InputError(f"shape must be [M, N, K], not {entries['shape']!r}")
+    formats = _entries(entries["formats"], "formats", tuple("abcd"))
+    scaling = entries.get("scaling")
+    if scaling is not None:
+        scaling = _entries(scaling, "scaling", ("format", "block"))
+        scaling = Scaling(format_named(scaling["format"]), scaling["block"])
+    return Unit(
+        arch=entries["arch"],
+        instruction=entries["instruction"],
+        a_format=format_named(formats["a"]),
+        b_format=format_named(formats["b"]),
+        c_format=format_named(formats["c"]),
+        d_format=format_named(formats["d"]),
+        shape=Shape(*entries["shape"]),
+        blocks=entries.get("blocks", 1),
+        scaling=scaling,
+        rule=_parse_rule(entries["rule"]),
+    )
+
+
+def _parse_rule(body: object) -> Rule:
+    name = body.get("family") if isinstance(body, Mapping) else None
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise unknown_name("rule family", name, FAMILIES)
+    names = [entry.name for entry in dataclasses.fields(FAMILIES[name])]
+    entries = _entries(body, f"the {name} rule", ("family", *names))
+    del entries["family"]
+    if isinstance(entries["nan"], str) and re.fullmatch("0[xX][0-9a-fA-F]{1,16}", entries["nan"]):
+        entries["nan"] = int(entries["nan"], 16)
+    return FAMILIES[name](**entries)
