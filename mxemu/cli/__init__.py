@@ -1,0 +1,61 @@
+"""The `mxemu` command. Exit status: 0 success or agreement, 1 a mismatch, 2 bad usage or input."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from mxemu import __version__
+from mxemu.errors import MxemuError
+
+# Each name's module defines `command`. It is imported only when it runs, which keeps --help quick.
+_COMMANDS = {
+    "list": "Show the architectures, their units and the evidence for each.",
+    "compare": "Run one GEMM on several GPUs' arithmetic and compare the errors.",
+    "explain": "Show where each bit of one output went.",
+    "verify": "Check the models against results measured on GPUs.",
+    "probe": "Write test vectors and a GPU kit, or read a device's answers.",
+    "refine": "Derive a bit-exact model from a device or its captures.",
+    "study": "Run a cross-vendor accuracy study, with a figure and a report.",
+    "bench": "Time the emulator against float32 BLAS.",
+}
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"mxemu.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MxemuError as error:
+            raise _BadInput(str(error)) from error
+        except MemoryError as error:
+            raise _BadInput(f"out of memory. {error}".strip()) from error
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise _BadInput(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            ) from error
+        except KeyboardInterrupt:
+            # Click would exit with 1, which here means a mismatch.
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="mxemu")
+def main() -> None:
+    """The exact bits of AMD matrix cores and NVIDIA tensor cores, on a CPU."""

@@ -1,0 +1,36 @@
+"""How the scalar kernels are compiled and cached."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar, cast
+
+from numba import njit
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they can do without reference counts, which cost more than a product.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+@cache
+def _source_digest() -> str:
+    sources = sorted((path for path in files(__package__).iterdir() if path.is_file()), key=str)
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compile an entry point that releases the GIL, cached on disk where that can be written."""
+    # Numba notices edits only in the function's own file. It names cache files after the function,
+    # so a digest of the whole folder in that name keeps an old helper from ever being loaded.
+    function.__qualname__ += f"_{_source_digest()}"
+    try:
+        return cast(Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
+    except RuntimeError:
+        return cast(Function, njit(nogil=True, **_OPTIONS)(function))

@@ -1,0 +1,70 @@
+"""From LLVM IR to a function that Python can call, for the processor that Numba targets."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in the middle of another thread's compilation would inherit this lock for ever.
+    os.register_at_fork(
+        before=global_compiler_lock._lock.acquire,
+        after_in_parent=global_compiler_lock._lock.release,
+        after_in_child=global_compiler_lock._lock._at_fork_reinit,
+    )
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+
+@cache
+def host() -> Target:
+    """This processor, or the one named by NUMBA_CPU_NAME and NUMBA_CPU_FEATURES."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return Target(llvm.get_process_triple(), cpu, features)
+
+
+def _optimised(source: str, target: Target) -> tuple[Any, Any]:
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # The source is vector code already, so these few passes do all that the full pipeline would.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module, machine
+
+
+def compile_function(source: str, name: str, prototype: Any) -> Callable[..., Any]:
+    """The function `name` of an IR module, as a ctypes function. Calling it releases the GIL."""
+    with global_compiler_lock:
+        engine = llvm.create_mcjit_compiler(*_optimised(source, host()))
+        engine.finalize_object()
+        function = prototype(engine.get_function_address(name))
+    function.engine = engine  # owns the machine code
+    return function  # type: ignore[no-any-return]
+
+
+def assembly(source: str, target: Target) -> str:
+    """An IR module's assembly for any processor that this build of LLVM knows."""
+    with global_compiler_lock:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        module, machine = _optimised(source, target)
+        return str(machine.emit_assembly(module))

@@ -1,0 +1,1 @@
+"""From an unknown GPU to a model: targeted vectors, random suites, GPU kits and refinement."""

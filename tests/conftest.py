@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def _shared(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(
+            f"../shared/{name} is absent: it holds other people's data, which this project does not ship"
+        )
+    return SHARED / name
+
+
+@pytest.fixture(scope="session")
+def hardware():
+    """The folder of results measured on real GPUs."""
+    return _shared("hardware")
+
+
+@pytest.fixture(scope="session")
+def paper_tables():
+    return _shared("paper-tables")
+
+
+def _fail_skips_in_ci(report):
+    if report.skipped and os.environ.get("MXEMU_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skips_in_ci((yield))
