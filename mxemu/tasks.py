@@ -1,0 +1,217 @@
+"""Independent tasks, on this machine's threads or on a Dask cluster.
+
+    with open_executor(scheduler, workers=workers) as executor:
+        for task, result in run_tasks(function, tasks, executor=executor):
+            ...
+
+A task's result must depend on the task alone, since a cluster runs it again when a worker dies. For a
+cluster, the function, the task and the result must pickle, and any path must be absolute and shared.
+Local tasks are threads of one process: they start at once and share compiled kernels, which release the GIL.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from threading import Lock
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+import mxemu
+from mxemu.errors import InputError, MxemuError, import_extra
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_CONNECT_SECONDS = 10
+
+
+class ClusterError(MxemuError, RuntimeError):
+    """A Dask cluster cannot be reached, or cannot finish a task."""
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Local(ThreadPoolExecutor):
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers, "mxemu-task")
+        self.workers = workers
+
+
+class _Cluster(Executor):
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._executor = client.get_executor(pure=False)
+
+    @property
+    def workers(self) -> int:
+        """Asked anew each time, since a cluster can grow."""
+        return max(sum(self._client.nthreads().values()), 1)
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> "Future[Result]":
+        # Dask would rebuild any tuple or dataclass among the arguments, looking for tasks of its own.
+        future: Future[Result] = self._executor.submit(partial(fn, *args, **kwargs))
+        return future
+
+
+@contextmanager
+def open_executor(scheduler: str | None = None, *, workers: int | None = None) -> Iterator[Executor]:
+    """`workers` threads here (by default one per CPU), or the Dask cluster whose scheduler has this address."""
+    if workers is not None and (type(workers) is not int or workers < 1):
+        raise InputError(f"workers must be a positive integer, not {workers!r}")
+    if scheduler is None:
+        pool = _Local(workers or available_cpus())
+        try:
+            yield pool
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    elif workers is not None:
+        raise InputError("give a scheduler or a number of workers, not both: a cluster has its own workers")
+    else:
+        with _connect(scheduler) as client:
+            _check_workers(client, scheduler)
+            yield _Cluster(client)
+
+
+def _connect(address: str) -> Any:
+    distributed = import_extra("distributed", "dask")
+    if not address.strip():
+        raise InputError("the scheduler's address is empty; it looks like tcp://HOST:8786")
+    try:
+        return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{address!r} is not a Dask address such as tcp://HOST:8786: {error}") from error
+    except OSError as error:
+        raise ClusterError(f"no Dask scheduler answers at {address}: {error}") from error
+
+
+def _installed_version() -> str:
+    return mxemu.__version__
+
+
+def _check_workers(client: Any, address: str) -> None:
+    versions = client.run(_installed_version, on_error="return")
+    if not versions:
+        warnings.warn(f"the cluster at {address} has no workers yet; waiting for one", stacklevel=4)
+    for worker, version in versions.items():
+        if version != mxemu.__version__:
+            found = f"has mxemu {version}" if isinstance(version, str) else f"cannot load mxemu ({version})"
+            raise ClusterError(f"worker {worker} {found}; install mxemu {mxemu.__version__} on every worker")
+
+
+def run_tasks(
+    function: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    *,
+    executor: Executor | None = None,
+    ordered: bool = False,
+    in_flight: int | None = None,
+) -> Iterator[tuple[Task, Result]]:
+    """Each task with its result, as results arrive or, if `ordered`, in the order of the tasks.
+
+    Tasks are drawn lazily, and at most `in_flight` (by default twice the workers) are held at a time.
+    Each runs under `single_threaded`. A task's exception is raised here, and stops the rest.
+    """
+    if executor is None:
+        with open_executor() as local:
+            yield from run_tasks(function, tasks, executor=local, ordered=ordered, in_flight=in_flight)
+        return
+
+    waiting = iter(tasks)
+    running: dict[Future[Result], Task] = {}
+    try:
+        while True:
+            limit = in_flight or 2 * (getattr(executor, "workers", None) or available_cpus())
+            for task in islice(waiting, max(limit - len(running), 0)):
+                running[executor.submit(_run_pinned, function, task)] = task
+            if not running:
+                return
+            finished = wait(list(islice(running, 1 if ordered else None)), return_when=FIRST_COMPLETED).done
+            for future in [future for future in running if future in finished]:
+                yield running.pop(future), _result_of(future)
+    finally:
+        # A cluster drops a client's tasks when the client leaves.
+        if not isinstance(executor, _Cluster):
+            for future in running:
+                future.cancel()
+
+
+def _result_of(future: "Future[Result]") -> Result:
+    distributed = sys.modules.get("distributed")
+    killed = distributed.KilledWorker if distributed else ()
+    try:
+        return future.result()
+    except CancelledError as error:
+        raise ClusterError("a task was cancelled; the scheduler may have stopped") from error
+    except killed as error:
+        raise ClusterError("one task killed every worker that tried it; they may lack memory") from error
+
+
+def _run_pinned(function: Callable[[Task], Result], task: Task) -> Result:
+    with single_threaded():
+        return function(task)
+
+
+class _Pins:
+    """Thread counts belong to the whole process, so the last task to leave restores them."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._holders = 0
+        self._restore: dict[str, Callable[[], object]] = {}
+        self._libraries: list[Any] = []
+        self._modules = 0
+
+    def _pools(self) -> Iterator[tuple[str, Callable[[], int], Callable[[int], object]]]:
+        # torch goes first: it reads its count from OpenMP. A torch still being imported lacks these names.
+        if hasattr(torch := sys.modules.get("torch"), "set_num_threads") and torch:
+            yield "torch", torch.get_num_threads, torch.set_num_threads
+        # The search for loaded libraries takes milliseconds, and only an import can add one.
+        if self._modules != len(sys.modules):
+            self._modules, self._libraries = len(sys.modules), ThreadpoolController().lib_controllers
+        for library in self._libraries:
+            yield library.filepath, library.get_num_threads, library.set_num_threads
+
+    def acquire(self) -> None:
+        with self._lock:
+            for name, get_count, set_count in self._pools():
+                if (count := get_count()) != 1:
+                    self._restore.setdefault(name, partial(set_count, count))
+                    set_count(1)
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            while self._restore and not self._holders:
+                self._restore.popitem()[1]()
+
+
+_PINS = _Pins()
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """BLAS, OpenMP and torch on one thread each, because their bits depend on the count.
+
+    It covers the libraries loaded so far: a task that imports another enters it again afterwards.
+    """
+    _PINS.acquire()
+    try:
+        yield
+    finally:
+        _PINS.release()
