@@ -70,7 +70,7 @@ class _Cluster(Executor):
 
 @contextmanager
 def open_executor(scheduler: str | None = None, *, workers: int | None = None) -> Iterator[Executor]:
-    """`workers` threads here (by default one per CPU), or the Dask cluster whose scheduler has this address."""
+    """`workers` threads here (by default one per CPU), or the Dask cluster at a scheduler's address."""
     if workers is not None and (type(workers) is not int or workers < 1):
         raise InputError(f"workers must be a positive integer, not {workers!r}")
     if scheduler is None:
