@@ -1,0 +1,1 @@
+"""Where results differ and why: exact errors, `explain` and `identify`."""
