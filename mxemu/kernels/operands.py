@@ -30,7 +30,7 @@ class Scales(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Words of a[..., M, K] and b[..., K, N] in native byte order, with any strides and equal batch shapes."""
+    """Words of a[..., M, K] and b[..., K, N] in native byte order, with any strides and one batch shape."""
 
     a: Array
     b: Array

@@ -136,8 +136,8 @@ def _scale_arrays(scale_a: Any, scale_b: Any) -> tuple[Array, Array] | None:
     left, right = as_array(scale_a, "scale_a"), as_array(scale_b, "scale_b")
     if left.dtype != right.dtype or left.dtype not in (UE8M0.dtype, UE4M3.dtype):
         raise InputTypeError(
-            f"block scales are both float8_e8m0fnu or both float8_e4m3fn, not {left.dtype} and {right.dtype}; "
-            "make them with mxemu.cast(x, 'ue8m0') or mxemu.cast(x, 'ue4m3')"
+            f"block scales are both float8_e8m0fnu or both float8_e4m3fn, not {left.dtype} and "
+            f"{right.dtype}; make them with mxemu.cast(x, 'ue8m0') or mxemu.cast(x, 'ue4m3')"
         )
     return left, right
 
