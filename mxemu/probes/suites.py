@@ -1,0 +1,87 @@
+"""Seeded random cases. Each depends only on its signature, the seed and its own number.
+
+Case n of a suite is case n // 9 of family n % 9, so any stretch of a suite holds every family.
+"""
+
+from numbers import Integral
+
+import numpy as np
+
+from mxemu.errors import InputError, unknown_name
+from mxemu.formats import UE8M0, Format
+from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.suites_generator import Codes, Spec, generate
+
+VERSION = 1
+FAMILIES = ("narrow", "wide", "raw", "cancellation", "ties", "underflow", "overflow", "sparse", "specials")
+CHUNK_CASES = 50_000
+MAX_SEED = (1 << 64) - 1
+MAX_CASES = 10**12
+
+_SCRATCH_WORDS = 1 << 16
+
+
+def suite_chunk(signature: Signature, seed: int, index: int, count: int = CHUNK_CASES) -> Cases:
+    """The first `count` cases of one chunk."""
+    return suite_cases(
+        signature, seed, whole_number("a chunk's index", index, MAX_CASES) * CHUNK_CASES, count
+    )
+
+
+def suite_cases(signature: Signature, seed: int, start: int, count: int) -> Cases:
+    """Any stretch of the suite."""
+    return _generated(signature, seed, whole_number("start", start, MAX_CASES), 1, count)
+
+
+def family_cases(signature: Signature, family: str, seed: int, start: int, count: int) -> Cases:
+    """Cases start, start + 1, ... of one family."""
+    if family not in FAMILIES:
+        raise unknown_name("suite family", family, FAMILIES)
+    first = whole_number("start", start, MAX_CASES) * len(FAMILIES) + FAMILIES.index(family)
+    return _generated(signature, seed, first, len(FAMILIES), count)
+
+
+def family_of(number: int) -> str:
+    return FAMILIES[number % len(FAMILIES)]
+
+
+def chunk_sizes(cases: int) -> list[int]:
+    """How a suite of this many cases divides into chunks."""
+    return [min(CHUNK_CASES, cases - start) for start in range(0, cases, CHUNK_CASES)]
+
+
+def whole_number(name: str, value: object, largest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= largest:
+        raise InputError(f"{name} must be an integer from 0 to {largest}, not {value!r}")
+    return int(value)
+
+
+def scale_count(signature: Signature) -> int:
+    """How many block scales each operand of a case has."""
+    return -(-signature.k // signature.scaling.block) if signature.scaling else 0
+
+
+def codes_of(fmt: Format) -> Codes:
+    # Words are int64 in the generator, so fp64's sign bit is a negative number.
+    sign = fmt.sign_mask if fmt.bits < 64 else -fmt.sign_mask
+    fields = fmt.bits, fmt.fraction_bits, fmt.padding_bits, int(fmt.has_zero), fmt.emin, fmt.emax
+    return Codes(*fields, fmt.largest_magnitude, sign, fmt.inf_word or 0, fmt.nan_word or 0)
+
+
+def _generated(signature: Signature, seed: int, first: int, stride: int, count: int) -> Cases:
+    key = np.uint64(whole_number("the seed", seed, MAX_SEED))
+    count = whole_number("the number of cases", count, MAX_CASES)
+    a, b, k, c, d, scaling = signature
+    scale, blocks = scaling.format if scaling else UE8M0, scale_count(signature)
+    spec = Spec(codes_of(a), codes_of(b), codes_of(c), codes_of(d), codes_of(scale), int(k), blocks)
+
+    columns = [(a, k), (b, k), (c, 1)] + [(scale, blocks)] * (2 if scaling else 0)
+    parts = [np.empty((count, width), fmt.word_dtype) for fmt, width in columns]
+    ends = np.cumsum([width for _, width in columns])
+    scratch = np.empty((max(1, _SCRATCH_WORDS // ends[-1]), ends[-1]), np.int64)
+    for start in range(0, count, len(scratch)):
+        rows = scratch[: count - start]
+        generate(spec, key, first + start * stride, stride, np.empty(1, np.uint64), rows)
+        for part, end in zip(parts, ends, strict=True):
+            part[start : start + len(rows)] = rows[:, end - part.shape[1] : end]
+    return Cases(parts[0], parts[1], parts[2].reshape(count), *parts[3:])
