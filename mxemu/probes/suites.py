@@ -61,6 +61,12 @@ def scale_count(signature: Signature) -> int:
     return -(-signature.k // signature.scaling.block) if signature.scaling else 0
 
 
+def columns(signature: Signature) -> list[tuple[Format, int]]:
+    """The format and the words per case of each array of `Cases`."""
+    a, b, k, c, _, scaling = signature
+    return [(a, k), (b, k), (c, 1)] + ([(scaling.format, scale_count(signature))] * 2 if scaling else [])
+
+
 def codes_of(fmt: Format) -> Codes:
     # Words are int64 in the generator, so fp64's sign bit is a negative number.
     sign = fmt.sign_mask if fmt.bits < 64 else -fmt.sign_mask
@@ -75,9 +81,8 @@ def _generated(signature: Signature, seed: int, first: int, stride: int, count: 
     scale, blocks = scaling.format if scaling else UE8M0, scale_count(signature)
     spec = Spec(codes_of(a), codes_of(b), codes_of(c), codes_of(d), codes_of(scale), int(k), blocks)
 
-    columns = [(a, k), (b, k), (c, 1)] + [(scale, blocks)] * (2 if scaling else 0)
-    parts = [np.empty((count, width), fmt.word_dtype) for fmt, width in columns]
-    ends = np.cumsum([width for _, width in columns])
+    parts = [np.empty((count, width), fmt.word_dtype) for fmt, width in columns(signature)]
+    ends = np.cumsum([part.shape[1] for part in parts])
     scratch = np.empty((max(1, _SCRATCH_WORDS // ends[-1]), ends[-1]), np.int64)
     for start in range(0, count, len(scratch)):
         rows = scratch[: count - start]
