@@ -1,0 +1,206 @@
+"""`mxemu study`."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
+from mxemu.cli.scheduler import scheduler_options
+from mxemu.ops.multiword import ORDERS, ROUNDINGS
+from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
+from mxemu.studies.folder import FIGURE, REPORT, RESULTS, SETTINGS
+from mxemu.studies.multiword import LENGTHS, PAPER_ARCHS, PAPER_FMTS, Multiword
+from mxemu.studies.report import shown
+from mxemu.studies.run import run_study
+from mxemu.studies.solver import Solver
+from mxemu.studies.stencil import STENCILS, Stencil
+from mxemu.studies.study import Study
+from mxemu.studies.targets import choose_targets
+
+Decorator = Callable[[Callable[..., None]], Any]
+
+
+class _Count(click.IntRange):
+    """A whole number, which may be written as 1e6."""
+
+    name = "integer"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, str) and "e" in value.lower():
+            number = click.FLOAT.convert(value, param, ctx)
+            value = int(number) if math.isfinite(number) and number.is_integer() else value
+        return super().convert(value, param, ctx)
+
+
+def _list_option(*names: str, kind: Any = click.STRING, **attributes: Any) -> Decorator:
+    """An option that can be repeated, or given a list with commas."""
+
+    def split(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[Any, ...]:
+        parts = (part for text in texts for part in ([text] if os.path.isfile(text) else text.split(",")))
+        return tuple(dict.fromkeys(kind.convert(part.strip(), param, ctx) for part in parts))
+
+    return click.option(*names, multiple=True, callback=split, **attributes)
+
+
+def _choices_option(*names: str, choices: Collection[str], **attributes: Any) -> Decorator:
+    return _list_option(*names, kind=click.Choice(choices), metavar=f"[{'|'.join(choices)}]", **attributes)
+
+
+def _count_option(flag: str, low: int, high: int, default: int, text: str) -> Decorator:
+    return click.option(flag, type=_Count(low, high), default=default, metavar="N", help=text)
+
+
+@click.group(context_settings={"show_default": True}, subcommand_metavar="NAME [OPTIONS]")
+def command() -> None:
+    """Run a cross-vendor accuracy study, with a figure and a report.
+
+    A study writes results.csv, settings.json, figure.png and report.html to its folder. If it is stopped,
+    the same command goes on from the points already measured.
+
+    \b
+    mxemu study accumulation --arch mi300x,h100 --fmt fp8 -o fp8-errors
+    """
+
+
+def _study_command(kind: type[Study[Any]]) -> Decorator:
+    archs, fmts = ",".join(kind.default_archs), ",".join(kind.default_fmts)
+    decorators = [
+        command.command(kind.name),
+        _list_option(
+            "--arch",
+            "archs",
+            metavar="GPUS",
+            help=f"GPUs or unit files; repeat the option or use commas.  [default: {archs}]",
+        ),
+        _list_option("--fmt", "fmts", metavar="FORMATS", help=f"Input formats.  [default: {fmts}]"),
+        click.option("--instruction", metavar="NAME", help="In place of each GPU's default instruction."),
+        click.option("-o", "--output", required=True, metavar="DIR", help="The folder for the results."),
+        _count_option("--seed", 0, 2**32 - 1, 0, "Seeds the random inputs."),
+        scheduler_options,
+        click.option("--force", is_flag=True, help="Discard the study in the folder and start afresh."),
+        json_option,
+    ]
+
+    def decorate(function: Callable[..., None]) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+@_study_command(Accumulation)
+@_choices_option(
+    "--distribution",
+    "distributions",
+    choices=DISTRIBUTIONS,
+    default=Accumulation.distributions,
+    help="Of the inputs: standard normal, uniform from 0 to 1, or Student's t with 3 degrees of freedom.",
+)
+@_count_option("--max-k", 1, 10**7, Accumulation.max_k, "The longest dot product.")
+@_count_option("--promote-every", 1, 10**6, Accumulation.promote_every, "The k between promotions of fp8.")
+def accumulation(**options: Any) -> None:
+    """Error and bias against the length of a dot product."""
+    _run(Accumulation, **options)
+
+
+@_study_command(Multiword)
+@click.option("--paper", is_flag=True, help="Follow the published recipe: its matrices, and its defaults.")
+@_list_option("--words", kind=click.IntRange(1, 24), metavar="N,...", help="[default: 1,2,3; for fp8, 2,4,6]")
+@click.option(
+    "--max-k",
+    type=_Count(LENGTHS[0], LENGTHS[-1]),
+    metavar="N",
+    help=f"The longest dot product.  [default: {Multiword.max_k}; paper: {LENGTHS[-1]}]",
+)
+@click.option(
+    "--order",
+    type=click.Choice(ORDERS),
+    help="Of the partial products.  [default: smallest-first; paper: by-word]",
+)
+@_choices_option(
+    "--accumulate",
+    choices=Multiword.accumulate,
+    help="Where partial products are added.  [default: both; paper: inside]",
+)
+@_count_option("--promote-every", 0, 10**6, Multiword.promote_every, "The k between additions outside, or 0.")
+@click.option("--rounding", type=click.Choice(ROUNDINGS), help="Of each word.  [default: rne; paper: rz]")
+def multiword(**options: Any) -> None:
+    """fp32 accuracy from several words of a narrow format."""
+    given = {name: value for name, value in options.items() if value not in (None, ())}
+    recipe = {"max_k": LENGTHS[-1], "order": "by-word", "accumulate": ("inside",), "rounding": "rz"}
+    if options["paper"]:
+        _run(Multiword, (PAPER_ARCHS, PAPER_FMTS), **recipe | given)
+    else:
+        _run(Multiword, **given)
+
+
+@_study_command(Solver)
+@_count_option("--size", 2, 8192, Solver.size, "The order of the matrix.")
+@_count_option("--block", 1, 8192, Solver.block, "The width of a panel, and so the K of each update.")
+@_count_option("--max-condition", 1, 10**16, Solver.max_condition, "The largest condition number.")
+@_count_option("--trials", 1, 1000, Solver.trials, "Matrices for each condition number.")
+@_count_option("--max-iterations", 1, 10_000, Solver.max_iterations, "Where refinement gives up.")
+def solver(**options: Any) -> None:
+    """LU on the matrix unit, then iterative refinement."""
+    _run(Solver, **options)
+
+
+@_study_command(Stencil)
+@_choices_option("--stencil", "stencils", choices=STENCILS, default=Stencil.stencils, help="5 or 9 points.")
+@_count_option("--size", 3, 4096, Stencil.size, "Cells along each side of the grid.")
+@_count_option("--iterations", 1, 10**7, Stencil.iterations, "Jacobi iterations.")
+@click.option("--round-tf32", is_flag=True, help="Round the grid to tf32, which the instruction truncates.")
+def stencil(**options: Any) -> None:
+    """Drift of a 2D Jacobi stencil written as matrix products."""
+    _run(Stencil, **options)
+
+
+def _run(
+    kind: type[Study[Any]],
+    defaults: tuple[tuple[str, ...], tuple[str, ...]] | None = None,
+    *,
+    output: str,
+    archs: tuple[str, ...] = (),
+    fmts: tuple[str, ...] = (),
+    instruction: str | None = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    force: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    if not output:
+        raise click.BadParameter("the folder's name is empty", param_hint="'-o' / '--output'")
+    defaults = defaults or (kind.default_archs, kind.default_fmts)
+    targets, skipped = choose_targets(archs, fmts, instruction, *defaults)
+    for reason in skipped:
+        _note(f"Skipped: {reason}")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: _note(f"Warning: {message}")
+        study = kind(targets=tuple(targets), **settings)
+        with progress_bar(kind.name) as advance:
+            outcome = run_study(
+                study, output, scheduler=scheduler, workers=workers, force=force, progress=advance
+            )
+
+    caption, table = study.summary(outcome.rows)
+    files = {Path(name).stem: str(Path(output, name)) for name in (RESULTS, SETTINGS, FIGURE, REPORT)}
+    if as_json:
+        counts = {"points": outcome.points, "resumed": outcome.resumed}
+        print_json({"study": kind.name, **counts, "files": files, "caption": caption, "summary": table})
+        return
+    click.echo(plain(caption))
+    numbers = [name for name, value in table[0].items() if not isinstance(value, str)]
+    print_table(list(table[0]), [list(map(shown, row.values())) for row in table], right=numbers)
+    earlier = f", {outcome.resumed} of them from an earlier run" if outcome.resumed else ""
+    click.echo(plain(f"\nPoints: {outcome.points}{earlier}. Report: {files['report']}"))
+
+
+def _note(text: str) -> None:
+    click.echo(plain(text), err=True)

@@ -1,0 +1,146 @@
+"""`multiword`: a product of wide numbers from several products of narrow ones."""
+
+import math
+from collections.abc import Callable, Collection
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mxemu.errors import InputError, unknown_name
+from mxemu.formats import FP32, Array, Format
+from mxemu.kernels.float_mode import ieee_mode
+from mxemu.ops.arrays import as_array, round_to_words
+from mxemu.ops.casting import cast
+from mxemu.ops.gemm import gemm
+from mxemu.ops.products import mfma
+from mxemu.ops.shapes import product_shape, refuse_oversized
+from mxemu.ops.tensors import like_inputs
+from mxemu.units.lookup import ArchLike, unit
+from mxemu.units.plan import Plan
+from mxemu.units.record import Unit
+
+# Word i of a times word j of b has the weight 2^-shift. Ties go by i.
+ORDERS: dict[str, Callable[[int, int, int], tuple[int, int]]] = {
+    "smallest-first": lambda shift, i, j: (-shift, i),
+    "largest-first": lambda shift, i, j: (shift, i),
+    "by-word": lambda shift, i, j: (i, j),
+}
+ROUNDINGS = ("rne", "rna", "rz")
+
+# Twice what the result holds. Many more would not leave the running sum room in fp32's range.
+_MAX_BITS = 48
+
+
+def multiword(
+    a: Any,
+    b: Any,
+    fmt: object,
+    arch: ArchLike,
+    *,
+    words: int = 3,
+    order: str = "smallest-first",
+    accumulate: str = "inside",
+    promote_every: int | None = None,
+    partials: str = "leading",
+    weights: str = "sum",
+    rounding: str = "rne",
+    instruction: str | None = None,
+    threads: int | None = None,
+) -> Any:
+    """a[..., M, K] @ b[..., K, N] in fp32, with each operand split into `words` numbers of `fmt`.
+
+    Rows of a and columns of b are first scaled by powers of two to fill the format's range. Each word is
+    what the earlier ones left, moved up by the format's precision and rounded by `rounding` (rne, rna, rz).
+
+    - `partials`: word i times word j is formed for i + j < words ("leading"), or for "all" pairs.
+    - `order`: those are added "smallest-first", "largest-first" or "by-word" (i, then j, ascending).
+    - `accumulate`: the running sum is the unit's c ("inside"), or is kept "outside" in IEEE fp32, where
+      `promote_every` also takes each partial product out of the unit after that many k.
+    - `weights`: a partial product gets its weight by rescaling the running "sum", which is exact, or
+      a's word ("operand"), which can underflow.
+    """
+    chosen = unit(arch, fmt, instruction=instruction)
+    _check_unit(chosen, words)
+    _check_choice("order", order, ORDERS)
+    _check_choice("accumulate", accumulate, ("inside", "outside"))
+    _check_choice("partials", partials, ("leading", "all"))
+    _check_choice("weights", weights, ("sum", "operand"))
+    _check_choice("rounding", rounding, ROUNDINGS)
+    if promote_every is not None and accumulate == "inside":
+        raise InputError("promote_every adds outside the unit, so it needs accumulate='outside'")
+    plan = Plan(promote_every=promote_every)
+
+    left, right = as_array(a, "a"), as_array(b, "b")
+    shape = product_shape(left.shape, right.shape)
+    refuse_oversized(shape.result, 24)
+    left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
+
+    a_bits, b_bits = _precision(chosen.a_format), _precision(chosen.b_format)
+    pairs = [(i, j) for i in range(words) for j in range(words) if partials == "all" or i + j < words]
+    terms = sorted(((i * a_bits + j * b_bits, i, j) for i, j in pairs), key=lambda term: ORDERS[order](*term))
+    # K products must fit in fp32, with the sum moved up to the smallest one's weight and words rounded up.
+    ceiling = math.sqrt(math.ldexp(FP32.largest, -max(terms)[0]) / max(shape.k, 1)) / 4
+
+    with ieee_mode(), np.errstate(all="ignore"):
+        a_words, a_exponents = _split(left, "a", -1, chosen.a_format, words, ceiling, rounding)
+        b_words, b_exponents = _split(right, "b", -2, chosen.b_format, words, ceiling, rounding)
+        total, total_shift = np.zeros((), np.float32), 0
+        for shift, i, j in terms:
+            word = a_words[i]
+            if weights == "sum":
+                total, total_shift = np.ldexp(total, shift - total_shift), shift
+            elif shift:
+                word = cast(np.ldexp(word.astype(np.float64), -shift), chosen.a_format)
+            if accumulate == "inside":
+                total = mfma(word, b_words[j], total, None, chosen, threads=threads)
+            else:
+                total = total + gemm(word, b_words[j], None, chosen, plan=plan, threads=threads)
+        # The clip keeps float64 finite, so that an overflow is reported by the one rounding to fp32.
+        exponents = np.clip(-total_shift - a_exponents - b_exponents, -512, 512)
+        product = np.ldexp(total.astype(np.float64), exponents).reshape(shape.result)
+    return like_inputs(round_to_words(product, FP32, "the product").view(np.float32), a, b)
+
+
+def _precision(fmt: Format) -> int:
+    return fmt.fraction_bits + 1
+
+
+def _split(
+    x: Array, name: str, axis: int, fmt: Format, count: int, ceiling: float, rounding: str
+) -> tuple[list[Array], Array]:
+    """Words and exponents such that x * 2^exponents is about the sum of words[i] * 2^(-i * precision)."""
+    refuse_oversized(x.shape, 16 + count * fmt.dtype.itemsize, f"splitting {name}")
+    residual = x.astype(np.float64, order="C")
+    largest = np.abs(residual).max(axis, keepdims=True, initial=0)
+    if not np.isfinite(largest).all():
+        index = np.argwhere(~np.isfinite(residual))[0]
+        raise InputError(f"{name}{index.tolist()} is {x[*index]}, and only finite values split into words")
+    fractions, binades = np.frexp(largest)
+    top_fraction, top_binade = math.frexp(min(fmt.largest, ceiling))
+    exponents = top_binade - binades - (fractions > top_fraction)
+    np.ldexp(residual, exponents, out=residual)
+
+    words = [cast(residual, fmt, rounding=rounding, saturate=True)]
+    while len(words) < count:
+        residual -= words[-1].astype(np.float64)
+        residual *= 1 << _precision(fmt)
+        words.append(cast(residual, fmt, rounding=rounding, saturate=True))
+    return words, exponents
+
+
+def _check_unit(chosen: Unit, words: object) -> None:
+    if (chosen.c_format, chosen.d_format) != (FP32, FP32) or chosen.scaling:
+        raise InputError(f"multiword needs an fp32 accumulator and no block scales, unlike {chosen}")
+    widest = max(chosen.a_format, chosen.b_format, key=_precision)
+    most = _MAX_BITS // _precision(widest)
+    if not isinstance(words, Integral) or isinstance(words, bool) or not 1 <= int(words) <= most:
+        raise InputError(
+            f"words must be an integer from 1 to {most} for {widest}, not {words!r}; "
+            f"{-(-_precision(FP32) // _precision(widest))} hold all the bits of an fp32"
+        )
+
+
+def _check_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise unknown_name(f"choice of {option}", value, choices)

@@ -1,0 +1,159 @@
+"""fp32 accuracy from several words of a narrow format, after Khattak, Mikaitis and Graziani."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+import mxemu
+from mxemu.errors import InputError
+from mxemu.formats import Array
+from mxemu.studies.study import Panel, Row, Study, columns, labels, where
+from mxemu.studies.targets import baseline
+
+LENGTHS = [int(10 ** (1 + 5 * step / 19)) for step in range(20)]
+PAPER_ARCHS = ("mi100", "mi250", "mi300x", "v100", "a100", "b200")
+PAPER_FMTS = ("fp16", "bf16")
+_EDGE = 10
+
+
+def wide_range_matrices(uniform: Callable[[int], Array], k: int) -> tuple[Array, Array]:
+    """10 by k and k by 10, filled by columns, with magnitudes from 1e-10 to 1e10 and random signs."""
+    shapes = ((_EDGE, k), (k, _EDGE))
+    a, b = (10 ** (20 * uniform(_EDGE * k) - 10).reshape(shape, order="F") for shape in shapes)
+    for x in (a, b):
+        x *= 2 * np.floor(2 * uniform(x.size)).reshape(x.shape, order="F") - 1
+    return a, b
+
+
+def normwise_error(d: Array, a: Array, b: Array) -> float:
+    error, a_norm, b_norm = (np.linalg.norm(x, np.inf) for x in (d - a @ b, a, b))
+    return float(error / (a_norm * b_norm))
+
+
+@cache
+def _paper_state(position: int) -> Any:
+    """The papers draw every matrix from one stream: all the lengths for one word, then for two and three."""
+    stream = np.random.RandomState(1)
+    if position:
+        stream.set_state(_paper_state(position - 1))
+        for _ in range(4 * _EDGE):
+            stream.random_sample(LENGTHS[(position - 1) % len(LENGTHS)])
+    return stream.get_state()
+
+
+def paper_matrices(words: int, k: int) -> tuple[Array, Array]:
+    stream = np.random.RandomState()
+    stream.set_state(_paper_state((words - 1) * len(LENGTHS) + LENGTHS.index(k)))
+    return wide_range_matrices(stream.random_sample, k)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multiword(Study[tuple[str, int, int]]):
+    name = "multiword"
+    title = "fp32 accuracy from several narrow words"
+    method = (
+        "A 10 by K matrix times a K by 10 one, with magnitudes spread from 1e-10 to 1e10 and random signs. "
+        "Each entry is split into words of the format, and mxemu.multiword adds the products of words, "
+        "inside the unit or outside it in IEEE fp32. 'error' is norm(C - AB) / (norm(A) norm(B)) in the "
+        "infinity norm, against the float64 product. IEEE fp32 rounds the matrices to fp32 and does one "
+        "fused multiply-add per k. The experiment is that of Khattak, Mikaitis and Graziani."
+    )
+    default_archs = ("cdna1", "cdna2", "cdna3", "ampere", "hopper", "blackwell")
+    default_fmts = ("fp16", "bf16", "tf32", "fp8")
+
+    words: tuple[int, ...] = ()
+    """By default 1, 2 and 3, or 2, 4 and 6 for a format of 8 bits or fewer."""
+    max_k: int = 30_000
+    order: str = "smallest-first"
+    accumulate: tuple[str, ...] = ("inside", "outside")
+    promote_every: int = 128
+    """Applies outside; 0 is never."""
+    rounding: str = "rne"
+    paper: bool = False
+    """Use the papers' random numbers, and weight each product through its left operand."""
+
+    def __post_init__(self) -> None:
+        for target in self.targets:
+            most = max(self._word_counts(target.fmt))
+            mxemu.multiword([[1]], [[1]], None, target.unit, words=most)
+            if self.paper and most > 3:
+                raise InputError(f"the papers have matrices for 1, 2 and 3 words, not {most}")
+        if self.paper and self.seed:
+            raise InputError("the papers' recipe fixes the random numbers, so it takes no seed")
+
+    def _word_counts(self, fmt: str) -> tuple[int, ...]:
+        narrow = self.targets_in(fmt)[0].unit.a_format.bits <= 8 and not self.paper
+        return self.words or ((2, 4, 6) if narrow else (1, 2, 3))
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [k for k in LENGTHS if k <= self.max_k]
+
+    def points(self) -> list[tuple[str, int, int]]:
+        return [
+            (fmt, *point) for fmt in self.fmts for point in product(self._word_counts(fmt), self._lengths)
+        ]
+
+    def cost(self, point: tuple[str, int, int]) -> float:
+        _, words, k = point
+        return words * (words + 1) * (k + 500)
+
+    def measure(self, point: tuple[str, int, int]) -> list[Row]:
+        fmt, words, k = point
+        random = np.random.default_rng([self.seed, k])
+        a, b = paper_matrices(words, k) if self.paper else wide_range_matrices(random.random, k)
+        products = [
+            (target, place, self._product(a, b, target.unit, words, place))
+            for target, place in product(self.targets_in(fmt), self.accumulate)
+        ]
+        plain = baseline(fmt)
+        products.append((plain, self.accumulate[0], mxemu.mfma(a, b, None, "fp32", plain.unit, threads=1)))
+        return [
+            {**labels(target), "accumulate": place, "words": words, "k": k, "error": normwise_error(d, a, b)}
+            for target, place, d in products
+        ]
+
+    def _product(self, a: Array, b: Array, unit: mxemu.Unit, words: int, place: str) -> Any:
+        return mxemu.multiword(
+            a,
+            b,
+            None,
+            unit,
+            words=words,
+            order=self.order,
+            accumulate=place,
+            promote_every=self.promote_every or None if place == "outside" else None,
+            weights="operand" if self.paper else "sum",
+            rounding=self.rounding,
+            threads=1,
+        )
+
+    def panels(self, rows: list[Row]) -> list[list[Panel]]:
+        return [
+            [
+                Panel(
+                    f"{words} word{'s' * (words > 1)} of {fmt}",
+                    where(rows, fmt=fmt, words=words),
+                    x="k",
+                    y="error",
+                    x_label="length K",
+                    y_label="normwise error",
+                    variant="accumulate",
+                )
+                for words in self._word_counts(fmt)
+            ]
+            for fmt in self.fmts
+        ]
+
+    def summary(self, rows: list[Row]) -> tuple[str, list[Row]]:
+        k = self._lengths[-1]
+        last = [
+            row for fmt in self.fmts for row in where(rows, fmt=fmt, words=max(self._word_counts(fmt)), k=k)
+        ]
+        return f"With the most words, at K = {k:,}:", columns(
+            last, "fmt", "words", "arch", "accumulate", "error"
+        )

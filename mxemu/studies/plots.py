@@ -1,0 +1,162 @@
+"""Draws a grid of panels. An architecture has the same colour and marker in every figure."""
+
+import io
+import math
+import warnings
+from collections import defaultdict
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from mxemu.formats import Array
+from mxemu.studies.report import printable
+from mxemu.studies.study import Panel
+from mxemu.studies.targets import BASELINE
+from mxemu.units.architectures import ARCHITECTURES
+
+
+class Look(NamedTuple):
+    colour: str
+    marker: str
+
+
+# AMD in warm colours and NVIDIA in cool ones.
+LOOKS = {
+    "cdna1": Look("#e8b000", "v"),
+    "cdna2": Look("#f07818", "^"),
+    "cdna3": Look("#c81e32", "o"),
+    "cdna4": Look("#ee82c3", "<"),
+    "volta": Look("#8fc43c", "P"),
+    "turing": Look("#6b7a28", "p"),
+    "ampere": Look("#14854b", "D"),
+    "ada": Look("#3cc3d7", "X"),
+    "hopper": Look("#1e5ac8", "s"),
+    "blackwell": Look("#8246b4", "h"),
+    "rtx-blackwell": Look("#28285f", ">"),
+    BASELINE: Look("#000000", "*"),
+}
+_UNIT_FILE_LOOKS = [Look("#7f7f7f", "d"), Look("#8c564b", "H"), Look("#b9a98c", "8"), Look("#46646e", "o")]
+_DASHES = ("-", "--", ":", "-.")
+_STYLE = {"font.size": 10, "axes.titlesize": 10.5, "axes.grid": True, "grid.color": "#e6e6e6"}
+_PANEL_INCHES = (3.9, 2.7)
+_MARKERS_PER_CURVE = 3
+_NOTE = "Markers name the curves. They are staggered so that curves that coincide all show."
+
+
+def as_png(title: str, grid: list[list[Panel]]) -> bytes:
+    stream = io.BytesIO()
+    # The default style, so that no matplotlibrc changes the bytes.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        draw(title, grid).savefig(stream, format="png", dpi=110, metadata={"Software": None})
+    return stream.getvalue()
+
+
+def draw(title: str, grid: list[list[Panel]]) -> Figure:
+    panels = [panel for row in grid for panel in row]
+    archs = dict.fromkeys(row["arch"] for panel in panels for row in panel.rows)
+    spare = cycle(_UNIT_FILE_LOOKS)
+    looks = {arch: look for arch, look in LOOKS.items() if arch in archs}
+    looks |= {arch: next(spare) for arch in archs if arch not in LOOKS}
+    variants = dict.fromkeys(row[panel.variant] for panel in panels if panel.variant for row in panel.rows)
+    dashes = dict(zip(variants, cycle(_DASHES)))
+
+    across = max(map(len, grid))
+    size = (max(_PANEL_INCHES[0] * across, 5.5) + 2.3, max(_PANEL_INCHES[1] * len(grid), 3.6) + 0.7)
+    figure = Figure(size, layout="constrained")
+    for down, row in enumerate(grid):
+        for index, panel in enumerate(row):
+            _draw_panel(
+                figure.add_subplot(len(grid), across, down * across + index + 1), panel, looks, dashes
+            )
+    figure.suptitle(title, fontsize=14)
+    figure.supxlabel(_NOTE, fontsize=9, color="#555555")
+    _add_legend(figure, looks, dashes)
+    return figure
+
+
+def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[Any, str]) -> None:
+    curves = _curves(panel, list(looks))
+    _set_scales(axes, panel, [y for _, y in curves.values()])
+    for rank, ((arch, variant), (x, y)) in enumerate(curves.items()):
+        colour, marker = looks[arch]
+        if axes.get_yscale() == "log":
+            y = np.where(y > 0, y, np.nan)
+        # Earlier curves are wider, so they show on both sides of any that covers them.
+        share = (rank + 0.5) / len(curves)
+        axes.plot(x, y, color=colour, linestyle=dashes.get(variant, "-"), linewidth=2.7 - 1.8 * share)
+        places, lone = _marker_places(axes, x, y, share)
+        outline = {"color": colour, "marker": marker, "linestyle": "", "zorder": 3}
+        axes.plot(*places, markersize=7, markeredgecolor="white", markeredgewidth=0.5, **outline)
+        axes.plot(x[lone], y[lone], markersize=15 - 11 * share, markerfacecolor="none", **outline)
+    axes.set_title(printable(panel.title), parse_math=False)
+    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+
+
+def _curves(panel: Panel, archs: list[str]) -> dict[tuple[str, Any], tuple[Array, Array]]:
+    samples: dict[tuple[str, Any], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in sorted(panel.rows, key=lambda row: (archs.index(row["arch"]), row[panel.x])):
+        samples[row["arch"], row[panel.variant] if panel.variant else None][row[panel.x]].append(row[panel.y])
+    return {
+        key: (np.array(list(by_x), float), np.array([np.median(ys) for ys in by_x.values()]))
+        for key, by_x in samples.items()
+    }
+
+
+def _set_scales(axes: Axes, panel: Panel, curves: list[Array]) -> None:
+    axes.set_xscale(panel.x_scale)
+    if panel.x_scale == "linear":
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    values = np.concatenate(curves)
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if panel.y_scale == "linear" or not sizes.size:
+        return
+    if panel.y_scale == "log":
+        axes.set_yscale("log")
+        return
+    # Logarithmic on both sides of zero, over three ticks each.
+    top = math.ceil(math.log10(sizes.max()))
+    stride = min(max(math.ceil((top - math.log10(np.quantile(sizes, 0.2))) / 3), 1), 3)
+    ticks = [10.0 ** (top - stride * step) for step in range(3)]
+    axes.set_yscale("symlog", linthresh=ticks[-1], linscale=stride)
+    axes.set_yticks([*(-tick for tick in ticks), 0, *reversed(ticks)])
+    axes.set_ylim(-ticks[0] * 2 if (values < 0).any() else -ticks[-1] / 4, ticks[0] * 2)
+    axes.yaxis.set_minor_locator(NullLocator())
+
+
+def _marker_places(axes: Axes, x: Array, y: Array, share: float) -> tuple[tuple[Array, Array], Array]:
+    """Places along the line as it is drawn, shifted by `share`; and which points no line reaches."""
+    to_x, to_y = axes.xaxis.get_transform(), axes.yaxis.get_transform()
+    drawn = np.isfinite(y)
+    joined = np.pad(drawn, 1)
+    lone = drawn & ~joined[:-2] & ~joined[2:]
+    if not (drawn & ~lone).any():
+        return (x[:0], y[:0]), lone
+    along = to_x.transform(x)
+    fractions = (np.arange(_MARKERS_PER_CURVE) + share) / _MARKERS_PER_CURVE
+    places = along[drawn][0] + fractions * np.ptp(along[drawn])
+    heights = np.interp(places, along, to_y.transform(np.where(drawn, y, np.nan)))
+    return (to_x.inverted().transform(places), to_y.inverted().transform(heights)), lone
+
+
+def _add_legend(figure: Figure, looks: dict[str, Look], dashes: dict[Any, str]) -> None:
+    entries = [(_legend_name(arch), Line2D([], [], color=c, marker=m)) for arch, (c, m) in looks.items()]
+    if len(dashes) > 1:
+        entries += [(name, Line2D([], [], color="#666666", linestyle=dash)) for name, dash in dashes.items()]
+    names, lines = zip(*entries, strict=True)
+    legend = figure.legend(lines, names, loc="outside right center", frameon=False, handlelength=2.6)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _legend_name(arch: str) -> str:
+    if arch in ARCHITECTURES:
+        return f"{arch} ({ARCHITECTURES[arch].products[0]})"
+    name = printable(arch)
+    return name if len(name) <= 24 else f"...{name[-21:]}"

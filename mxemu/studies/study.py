@@ -1,0 +1,103 @@
+"""What every study is made of, and the small tools that they share."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from mxemu.studies.targets import BASELINE, Target
+
+Point = TypeVar("Point")
+Row = dict[str, Any]
+"""One line of the CSV file: text, integers and floats, under the same names in every row of a study."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One plot: column `y` against column `x`, with a curve per architecture. Repeats give their median."""
+
+    title: str
+    rows: Sequence[Row]
+    x: str
+    y: str
+    x_label: str
+    y_label: str
+    x_scale: str = "log"
+    y_scale: str = "log"
+    """linear, log, or symlog for values of both signs."""
+    variant: str | None = None
+    """A column whose values are told apart by dashes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study(ABC, Generic[Point]):
+    """An experiment with its settings, which are its fields."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    method: ClassVar[str]
+    """For the report: what is computed, and what the columns mean."""
+    default_archs: ClassVar[tuple[str, ...]] = ("cdna1", "cdna2", "cdna3", "volta", "ampere", "hopper")
+    default_fmts: ClassVar[tuple[str, ...]] = ("tf32", "bf16", "fp16")
+
+    targets: tuple[Target, ...]
+    seed: int = 0
+
+    @abstractmethod
+    def points(self) -> list[Point]:
+        """The independent tasks, in the order of the results."""
+
+    @abstractmethod
+    def measure(self, point: Point) -> list[Row]:
+        """One task's results, which depend on nothing but the settings and the point."""
+
+    @abstractmethod
+    def panels(self, rows: list[Row]) -> list[list[Panel]]:
+        """The figure, as a grid."""
+
+    @abstractmethod
+    def summary(self, rows: list[Row]) -> tuple[str, list[Row]]:
+        """A caption, and a table short enough for a terminal."""
+
+    def cost(self, point: Point) -> float:
+        """A point's share of the progress bar."""
+        return 1
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the results, as JSON."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        units = [{"arch": arch, "fmt": fmt, "unit": unit.to_dict()} for arch, fmt, unit in self.targets]
+        return {**fields, "targets": units}
+
+    @property
+    def fmts(self) -> list[str]:
+        return list(dict.fromkeys(target.fmt for target in self.targets))
+
+    def targets_in(self, fmt: str) -> list[Target]:
+        return [target for target in self.targets if target.fmt == fmt]
+
+
+def labels(target: Target) -> Row:
+    instruction = "" if target.arch == BASELINE else target.unit.instruction
+    return {"arch": target.arch, "fmt": target.fmt, "instruction": instruction}
+
+
+def where(rows: Iterable[Row], **wanted: object) -> list[Row]:
+    return [row for row in rows if all(row[name] == value for name, value in wanted.items())]
+
+
+def with_baseline(rows: Iterable[Row], fmt: str) -> list[Row]:
+    return [row for row in rows if row["fmt"] == fmt or row["arch"] == BASELINE]
+
+
+def columns(rows: Iterable[Row], *names: str) -> list[Row]:
+    return [{name: row[name] for name in names} for row in rows]
+
+
+def log_steps(first: int, last: int, per_decade: int) -> list[int]:
+    """Whole numbers that rise by equal factors from `first`, and then `last`."""
+    count = int(np.ceil(per_decade * np.log10(max(last / first, 1))))
+    return sorted({min(round(first * 10 ** (step / per_decade)), last) for step in range(count)} | {last})

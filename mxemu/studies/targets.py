@@ -1,0 +1,83 @@
+"""Which units a study runs on: every given architecture with every given format that it has."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mxemu.errors import InputError
+from mxemu.formats import format_named
+from mxemu.units.architectures import architecture_named
+from mxemu.units.loading import load_unit
+from mxemu.units.lookup import unit
+from mxemu.units.record import Unit
+
+BASELINE = "IEEE fp32"
+
+
+class Target(NamedTuple):
+    arch: str
+    """An architecture's name, or the path of a unit file as the user gave it."""
+    fmt: str
+    """The name under which architectures are compared: fp8 covers both e4m3 and e4m3fnuz."""
+    unit: Unit
+
+
+def baseline(fmt: str = "fp32") -> Target:
+    """One IEEE fp32 fused multiply-add per k, which is what AMD's fp32 instruction computes."""
+    return Target(BASELINE, fmt, unit("cdna1", "fp32"))
+
+
+def choose_targets(
+    archs: Sequence[str],
+    fmts: Sequence[str],
+    instruction: str | None,
+    default_archs: Sequence[str],
+    default_fmts: Sequence[str],
+) -> tuple[list[Target], list[str]]:
+    """The targets, and why any pair that the user named is left out. Each name must find some partner."""
+    chips = dict(map(_chip_or_unit, archs or default_archs))
+    asked = list(dict.fromkeys(map(_format_label, fmts)))
+    own = [_own_format(chip) for chip in chips.values() if isinstance(chip, Unit)]
+    targets, missing = [], {}
+    for fmt in asked or dict.fromkeys(own or default_fmts):
+        for name, chip in chips.items():
+            try:
+                targets.append(Target(name, fmt, _plain_unit(chip, fmt, instruction)))
+            except InputError as error:
+                missing[name, fmt] = str(error)
+
+    used_archs, used_fmts = {target.arch for target in targets}, {target.fmt for target in targets}
+    for (name, fmt), reason in missing.items():
+        if not targets or (archs and name not in used_archs) or (asked and fmt not in used_fmts):
+            raise InputError(reason)
+    return targets, list(missing.values()) if archs and asked else []
+
+
+def _chip_or_unit(name: str) -> tuple[str, str | Unit]:
+    try:
+        return (architecture_named(name).name,) * 2
+    except InputError:
+        if not names_a_file(name):
+            raise
+    return name, load_unit(name)
+
+
+def names_a_file(name: str) -> bool:
+    return name.lower().endswith(".json") or os.path.isfile(name)
+
+
+def _format_label(name: str) -> str:
+    spelling = name.strip().lower()
+    return spelling if spelling in ("fp8", "bf8") else format_named(name).name
+
+
+def _own_format(given: Unit) -> str:
+    name = given.a_format.name
+    return {"e4m3": "fp8", "e5m2": "bf8"}.get(name.removesuffix("fnuz"), name)
+
+
+def _plain_unit(chip: str | Unit, fmt: str, instruction: str | None) -> Unit:
+    chosen = unit(chip, fmt, instruction=instruction)
+    if chosen.scaling:
+        raise InputError(f"the studies use no block scales, which {chosen} needs")
+    return chosen
