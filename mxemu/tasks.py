@@ -166,6 +166,14 @@ def _run_pinned(function: Callable[[Task], Result], task: Task) -> Result:
         return function(task)
 
 
+def _set_threads(library: Any, count: int) -> None:
+    # threadpoolctl 3.8 lets only one Python thread set OpenBLAS's count, and silently ignores the others.
+    free = getattr(library, "clear_controlling_thread", lambda force: None)
+    free(force=True)
+    library.set_num_threads(count)
+    free(force=True)
+
+
 class _Pins:
     """Thread counts belong to the whole process, so the last task to leave restores them."""
 
@@ -184,7 +192,7 @@ class _Pins:
         if self._modules != len(sys.modules):
             self._modules, self._libraries = len(sys.modules), ThreadpoolController().lib_controllers
         for library in self._libraries:
-            yield library.filepath, library.get_num_threads, library.set_num_threads
+            yield library.filepath, library.get_num_threads, partial(_set_threads, library)
 
     def acquire(self) -> None:
         with self._lock:

@@ -45,7 +45,7 @@ def mfma_by_chunks(
     # A product with no outputs checks the other arguments now, and gives the result's dtype.
     dtype = product(*(_without_outputs(x, _AXES[name]) for name, x in operands.items())).dtype
 
-    batch = tuple(range(len(shape.batch)))
+    batch = tuple(f"batch{axis}" for axis in range(len(shape.batch)))
     indexed: list[Any] = []
     for name, x in operands.items():
         axes = (*batch[len(batch) + 2 - x.ndim :], *_AXES[name])

@@ -78,7 +78,7 @@ class Accumulation(Study[tuple[str, str, int]]):
     def panels(self, rows: list[Row]) -> list[list[Panel]]:
         measures = [
             ("error", "relative error (RMS)", "log"),
-            ("bias", "bias (mean relative error)", "symlog"),
+            ("bias_from_zero", "bias (below 0: toward zero)", "symlog"),
             ("asymmetric", "share with (-A)B ≠ -(AB)", "linear"),
         ]
         return [
@@ -99,7 +99,7 @@ class Accumulation(Study[tuple[str, str, int]]):
         ]
 
     def summary(self, rows: list[Row]) -> tuple[str, list[Row]]:
-        names = ("fmt", "distribution", "arch", "chain", "error", "bias", "asymmetric")
+        names = ("fmt", "distribution", "arch", "chain", "error", "bias_from_zero", "asymmetric")
         return f"At K = {self.max_k:,}:", columns(where(rows, k=self.max_k), *names)
 
 

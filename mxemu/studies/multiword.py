@@ -111,7 +111,7 @@ class Multiword(Study[tuple[str, int, int]]):
             for target, place in product(self.targets_in(fmt), self.accumulate)
         ]
         plain = baseline(fmt)
-        products.append((plain, self.accumulate[0], mxemu.mfma(a, b, None, "fp32", plain.unit, threads=1)))
+        products.append((plain, "", mxemu.mfma(a, b, None, "fp32", plain.unit, threads=1)))
         return [
             {**labels(target), "accumulate": place, "words": words, "k": k, "error": normwise_error(d, a, b)}
             for target, place, d in products

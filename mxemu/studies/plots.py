@@ -46,7 +46,7 @@ _DASHES = ("-", "--", ":", "-.")
 _STYLE = {"font.size": 10, "axes.titlesize": 10.5, "axes.grid": True, "grid.color": "#e6e6e6"}
 _PANEL_INCHES = (3.9, 2.7)
 _MARKERS_PER_CURVE = 3
-_NOTE = "Markers name the curves. They are staggered so that curves that coincide all show."
+_NOTE = "Markers are staggered, so that curves that coincide all show. A log axis leaves out exact zeros."
 
 
 def as_png(title: str, grid: list[list[Panel]]) -> bytes:
@@ -65,16 +65,21 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
     looks = {arch: look for arch, look in LOOKS.items() if arch in archs}
     looks |= {arch: next(spare) for arch in archs if arch not in LOOKS}
     variants = dict.fromkeys(row[panel.variant] for panel in panels if panel.variant for row in panel.rows)
-    dashes = dict(zip(variants, cycle(_DASHES)))
+    dashes = dict(zip(filter(None, variants), cycle(_DASHES)))
 
     across = max(map(len, grid))
     size = (max(_PANEL_INCHES[0] * across, 5.5) + 2.3, max(_PANEL_INCHES[1] * len(grid), 3.6) + 0.7)
     figure = Figure(size, layout="constrained")
     for down, row in enumerate(grid):
+        first: dict[str, Axes] = {}
         for index, panel in enumerate(row):
-            _draw_panel(
-                figure.add_subplot(len(grid), across, down * across + index + 1), panel, looks, dashes
-            )
+            # Neighbours that plot the same quantity share its axis.
+            place = (len(grid), across, down * across + index + 1)
+            axes = figure.add_subplot(*place, sharey=first.get(panel.y_label))
+            first.setdefault(panel.y_label, axes)
+            values = [r[other.y] for other in row if other.y_label == panel.y_label for r in other.rows]
+            _set_scales(axes, panel, np.array(values, float))
+            _draw_panel(axes, panel, looks, dashes)
     figure.suptitle(title, fontsize=14)
     figure.supxlabel(_NOTE, fontsize=9, color="#555555")
     _add_legend(figure, looks, dashes)
@@ -83,18 +88,17 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
 
 def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[Any, str]) -> None:
     curves = _curves(panel, list(looks))
-    _set_scales(axes, panel, [y for _, y in curves.values()])
     for rank, ((arch, variant), (x, y)) in enumerate(curves.items()):
-        colour, marker = looks[arch]
+        (colour, marker), dash = looks[arch], dashes.get(variant, "-")
         if axes.get_yscale() == "log":
             y = np.where(y > 0, y, np.nan)
         # Earlier curves are wider, so they show on both sides of any that covers them.
         share = (rank + 0.5) / len(curves)
-        axes.plot(x, y, color=colour, linestyle=dashes.get(variant, "-"), linewidth=2.7 - 1.8 * share)
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=2.7 - 1.8 * share)
         places, lone = _marker_places(axes, x, y, share)
-        outline = {"color": colour, "marker": marker, "linestyle": "", "zorder": 3}
-        axes.plot(*places, markersize=7, markeredgecolor="white", markeredgewidth=0.5, **outline)
-        axes.plot(x[lone], y[lone], markersize=15 - 11 * share, markerfacecolor="none", **outline)
+        marks: dict[str, Any] = {"color": colour, "marker": marker, "linestyle": "", "zorder": 3}
+        axes.plot(*places, markersize=6, markerfacecolor=colour if dash == "-" else "white", **marks)
+        axes.plot(x[lone], y[lone], markersize=15 - 11 * share, markerfacecolor="none", **marks)
     axes.set_title(printable(panel.title), parse_math=False)
     axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
 
@@ -109,12 +113,13 @@ def _curves(panel: Panel, archs: list[str]) -> dict[tuple[str, Any], tuple[Array
     }
 
 
-def _set_scales(axes: Axes, panel: Panel, curves: list[Array]) -> None:
+def _set_scales(axes: Axes, panel: Panel, values: Array) -> None:
     axes.set_xscale(panel.x_scale)
     if panel.x_scale == "linear":
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    values = np.concatenate(curves)
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if not sizes.size:
+        axes.set_ylim(-0.05, 1.05)
     if panel.y_scale == "linear" or not sizes.size:
         return
     if panel.y_scale == "log":
@@ -126,7 +131,8 @@ def _set_scales(axes: Axes, panel: Panel, curves: list[Array]) -> None:
     ticks = [10.0 ** (top - stride * step) for step in range(3)]
     axes.set_yscale("symlog", linthresh=ticks[-1], linscale=stride)
     axes.set_yticks([*(-tick for tick in ticks), 0, *reversed(ticks)])
-    axes.set_ylim(-ticks[0] * 2 if (values < 0).any() else -ticks[-1] / 4, ticks[0] * 2)
+    finite = values[np.isfinite(values)]
+    axes.set_ylim(min(3 * finite.min(), -ticks[-1] / 3), max(3 * finite.max(), ticks[-1] / 3))
     axes.yaxis.set_minor_locator(NullLocator())
 
 

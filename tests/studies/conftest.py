@@ -1,0 +1,43 @@
+import csv
+
+import pytest
+from click.testing import CliRunner
+
+from mxemu.cli import main
+from tests.studies.cluster import local_cluster
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    with local_cluster() as started:
+        yield started
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def study(folder):
+    """Runs `mxemu study` into `folder`. The first argument is split at spaces."""
+
+    def run(words, *more, status=0, output=folder):
+        result = CliRunner().invoke(main, ["study", *words.split(), *map(str, more), "-o", str(output)])
+        assert result.exit_code == status, (result.output, result.exception)
+        return result
+
+    return run
+
+
+@pytest.fixture
+def cell(folder):
+    """Reads one number from the one row of the results that has the given values."""
+
+    def read(column, **wanted):
+        with open(folder / "results.csv", newline="") as stream:
+            rows = list(csv.DictReader(stream))
+        (row,) = (row for row in rows if all(row[name] == str(value) for name, value in wanted.items()))
+        return float(row[column])
+
+    return read

@@ -1,0 +1,146 @@
+"""Each study's findings, against arithmetic done another way or against what theory predicts."""
+
+import json
+import math
+from fractions import Fraction
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.ndimage
+
+import mxemu
+from mxemu.studies import solver, stencil
+from mxemu.studies.accumulation import DISTRIBUTIONS
+from mxemu.studies.targets import BASELINE, baseline
+from tools.check_paper_table import disagreeing, paired_errors
+
+
+def test_accumulation_in_fp32_is_a_plain_sum_measured_against_the_exact_one(study, cell):
+    study("accumulation --arch h100 --fmt fp16 --distribution normal --max-k 100 --seed 7")
+    random = np.random.default_rng([7, 100])
+    a, b = (DISTRIBUTIONS["normal"](random, shape).astype(np.float16) for shape in ((16, 100), (100, 16)))
+    products = (a[:, None].astype(np.float32) * b.T).reshape(256, 100)
+    exact = np.array([math.fsum(row) for row in products])
+    errors = (np.cumsum(products, axis=1)[:, -1] - exact) / np.sqrt(np.mean(exact**2))
+    assert cell("error", arch=BASELINE, k=100) == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-12, abs=0)
+    assert cell("bias", arch=BASELINE, k=100) == pytest.approx(np.mean(errors), rel=1e-12, abs=0)
+
+
+def test_truncation_gives_nvidia_a_linear_bias_and_only_cdna3_is_asymmetric(study, cell):
+    study("accumulation --arch v100,mi100,mi300x --fmt fp16 --distribution positive --max-k 10000")
+    # Volta cuts each product at the last place of the running sum, and so loses half that place on average.
+    last_places = 2.0 ** (np.floor(np.log2(np.arange(1, 10001) / 4)) - 23)
+    assert cell("bias", arch="volta", k=10000) == pytest.approx(-last_places.sum() / 2 / 2500, rel=0.1)
+    assert 7 < cell("bias", arch="volta", k=10000) / cell("bias", arch="volta", k=1000) < 14
+    assert cell("error", arch="cdna1", k=10000) < cell("error", arch=BASELINE, k=10000) < 100 * 2**-24
+    assert cell("asymmetric", arch="cdna3", k=10000) > 0.5
+    assert [cell("asymmetric", arch=arch, k=10000) for arch in ("volta", "cdna1", BASELINE)] == [0, 0, 0]
+
+
+def test_promotion_stops_the_growth_of_hoppers_fp8_error(study, cell):
+    study("accumulation --arch h100 --fmt fp8 --distribution positive --max-k 10000")
+    # A piece of 128 sums to under 64, so each of its terms loses less than 2^(5 - 13), of a mean 1/4.
+    promoted = [cell("error", arch="hopper", chain="promoted every 128", k=k) for k in (1000, 10000)]
+    assert max(promoted) < min(2**-8 * 4, 1.2 * min(promoted))
+    assert cell("error", arch="hopper", chain="one chain", k=10000) > 0.1
+
+
+def test_multiword_reproduces_the_published_table(study, folder, paper_tables):
+    study("multiword --paper --max-k 1274")
+    pairs = paired_errors(folder / "results.csv", paper_tables / "multiword.csv")
+    nearest = {("fp16", "cdna1", 1, 10), ("fp16", "volta", 1, 10), ("bf16", "cdna3", 1, 10)}
+    assert len(pairs) == 297
+    assert set(disagreeing(pairs)) == nearest
+
+    study("multiword --paper --max-k 10 --words 1 --rounding rne --force")
+    pairs = paired_errors(folder / "results.csv", paper_tables / "multiword.csv")
+    assert pairs.keys() - disagreeing(pairs) >= nearest
+
+
+def test_multiword_splits_to_nearest_by_default(study, cell):
+    study("multiword --arch mi100 --fmt bf16 --words 1 --max-k 10 --accumulate inside")
+    draws = np.random.default_rng([0, 10]).random((4, 10, 10)).mT
+    a, b = 10 ** (20 * draws[:2] - 10) * np.where(draws[2:] < 0.5, -1, 1)
+    rounded = [x.astype(ml_dtypes.bfloat16).astype(np.float64) for x in (a, b)]
+    error, a_norm, b_norm = (abs(x).sum(axis=1).max() for x in (np.matmul(*rounded) - a @ b, a, b))
+    assert cell("error", arch="cdna1") == pytest.approx(error / a_norm / b_norm, rel=1e-3)
+
+
+def test_more_words_of_fp8_cannot_pass_hoppers_13_bits(study, cell):
+    study("multiword --arch mi300x,h100 --fmt fp8 --words 6 --max-k 112")
+    assert cell("error", arch="cdna3", accumulate="inside", k=112) < 2**-24
+    assert 2**-18 < cell("error", arch="hopper", accumulate="inside", k=112) < 2**-13
+
+
+def test_blocked_lu_and_refinement_agree_with_lapack():
+    random = np.random.default_rng(0)
+    a, b = solver.conditioned_matrix(random, 40, 100), random.standard_normal(40)
+    assert np.linalg.cond(a) == pytest.approx(100)
+    lu, _ = solver.blocked_lu(a, baseline().unit, 16)
+    np.testing.assert_allclose(lu, scipy.linalg.lu_factor(a)[0], atol=1e-4)
+
+    x, errors = solver.refine_solution(a, b, *solver.blocked_lu(a, mxemu.unit("h100", "bf16"), 16), 50)
+    np.testing.assert_allclose(x, scipy.linalg.solve(a, b), atol=1e-11)
+    residual = [
+        Fraction(y) - sum(Fraction(p) * Fraction(q) for p, q in zip(row, x, strict=True))
+        for row, y in zip(a, b, strict=True)
+    ]
+    assert max(map(abs, residual)) / (np.linalg.norm(a, np.inf) * abs(x).max()) < 2**-49 < errors[0]
+
+
+def test_refinement_converges_up_to_a_condition_number_set_by_the_format(study, cell):
+    report = json.loads(study("solver --arch h100,mi300x --size 48 --block 8 --trials 1 --json").stdout)
+    roundoff = {"bf16": 2**-8, "fp16": 2**-11, "tf32": 2**-10, "fp32": 2**-24}
+    assert len(report["summary"]) == 7
+    for row in report["summary"]:
+        assert 1 <= row["condition"] * roundoff[row["fmt"]] <= 100
+    easy, hard = ({"arch": "hopper", "fmt": "bf16", "condition": number} for number in (10, 10**8))
+    assert cell("backward_error", **easy) < 1e-15 < 1e-8 < cell("backward_error", **hard)
+    assert cell("iterations", **easy) < 10 < cell("iterations", **hard)
+
+
+def test_a_singular_factorisation_does_not_converge():
+    a = np.ones((4, 4))
+    with np.errstate(all="ignore"):
+        _, errors = solver.refine_solution(a, a[0], *solver.blocked_lu(a, mxemu.unit("h100", "fp16"), 2), 5)
+    assert errors == [1]
+
+
+@pytest.mark.parametrize("weights", [*stencil.STENCILS.values(), np.arange(9.0).reshape(3, 3)])
+def test_the_matrix_product_is_the_stencil(weights):
+    grid = np.random.default_rng(0).integers(0, 100, (7, 7)).astype(np.float64)
+    expected = scipy.ndimage.correlate(grid, weights, mode="wrap")
+    assert (stencil.plain_step(grid, weights) == expected).all()
+    assert (
+        stencil.unit_step(grid, stencil.band_matrices(weights, 7), mxemu.unit("a100", "bf16")) == expected
+    ).all()
+
+
+def test_truncated_tf32_loses_heat_at_the_predicted_rate(study, cell):
+    run = "stencil --arch a100 --fmt tf32 --stencil box --size 16 --iterations 100"
+    study(run)
+    # Truncation to 10 bits takes 2^-11 of a significand, and significands are between 1 and 2.
+    assert -100 * 2**-11 < cell("sum_drift", arch="ampere", iteration=100) < -100 * 2**-12
+    assert (
+        abs(cell("sum_drift", arch=BASELINE, iteration=100))
+        < cell("drift", arch=BASELINE, iteration=100)
+        < 1e-6
+    )
+    study(run, "--round-tf32", "--force")
+    assert abs(cell("sum_drift", arch="ampere", iteration=100)) < 10 * 2**-12
+
+
+def test_cdna2_loses_the_heat_in_fp16_subnormals(study, cell):
+    study("stencil --arch mi100,mi250x --fmt fp16 --stencil star --size 24 --iterations 60")
+    start = grid = stencil.hot_spots(np.random.default_rng(0), 24).astype(np.float64)
+    for _ in range(60):
+        half = grid.astype(np.float16).astype(np.float64)
+        grid = scipy.ndimage.correlate(
+            np.where(half < 2**-14, 0, half), stencil.STENCILS["star"], mode="wrap"
+        )
+    flushed = grid.sum() / start.sum() - 1
+    assert cell("sum_drift", arch="cdna2", iteration=60) == pytest.approx(flushed, rel=1e-3)
+    assert flushed < -0.05
+    assert abs(cell("sum_drift", arch="cdna1", iteration=60)) < 0.002

@@ -1,0 +1,125 @@
+from itertools import pairwise
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import mxemu
+
+RANDOM = np.random.default_rng(0)
+A, B = RANDOM.standard_normal((6, 48), np.float32), RANDOM.standard_normal((48, 5), np.float32)
+
+
+def error(d, a=A, b=B):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return np.max(np.abs(d - a @ b) / (np.abs(a) @ np.abs(b)))
+
+
+def bf16_words(x):
+    """The textbook split, which bf16's range allows without any scaling."""
+    words = []
+    for _ in range(3):
+        words.append(x.astype(ml_dtypes.bfloat16))
+        x = x - words[-1].astype(np.float32)
+    return words
+
+
+@pytest.mark.parametrize(
+    ("fmt", "arch", "words"),
+    [
+        ("fp16", "mi250x", 2),
+        ("fp16", "v100", 2),
+        ("bf16", "mi300x", 3),
+        ("tf32", "a100", 2),
+        ("fp8", "mi300x", 6),
+        ("e5m2", "b200", 8),
+    ],
+)
+def test_each_word_helps_until_fp32_accuracy(fmt, arch, words):
+    errors = [error(mxemu.multiword(A, B, fmt, arch, words=count)) for count in range(1, words + 1)]
+    assert all(later < max(earlier / 4, 2**-23) for earlier, later in pairwise(errors)), errors
+    assert errors[0] > 2**-14
+    assert errors[-1] < 2**-21
+
+
+@pytest.mark.parametrize("accumulate", ["inside", "outside"])
+@pytest.mark.parametrize(
+    ("order", "partials", "pairs"),
+    [
+        ("smallest-first", "leading", "02 11 20 01 10 00"),
+        ("largest-first", "leading", "00 01 10 02 11 20"),
+        ("by-word", "leading", "00 01 02 10 11 20"),
+        ("by-word", "all", "00 01 02 10 11 12 20 21 22"),
+    ],
+)
+def test_options_give_the_bits_of_the_textbook_loop(order, partials, pairs, accumulate):
+    a_words, b_words, expected = bf16_words(A), bf16_words(B), np.zeros((6, 5), np.float32)
+    for i, j in pairs.split():
+        a, b = a_words[int(i)], b_words[int(j)]
+        if accumulate == "inside":
+            expected = mxemu.mfma(a, b, expected, "bf16", "a100")
+        else:
+            expected += mxemu.mfma(a, b, None, "bf16", "a100")
+    d = mxemu.multiword(A, B, "bf16", "a100", order=order, partials=partials, accumulate=accumulate)
+    assert d.tobytes() == expected.tobytes()
+
+
+def test_promotion_removes_most_of_the_truncation_bias():
+    a, b = np.random.default_rng(1).random((2, 4, 4096), np.float32)
+    inside = mxemu.multiword(a, b.T, "bf16", "a100")
+    outside = mxemu.multiword(a, b.T, "bf16", "a100", accumulate="outside", promote_every=64)
+    assert error(outside, a, b.T) < error(inside, a, b.T) / 20
+
+
+@pytest.mark.parametrize("fmt", ["fp16", "bf16", "fp8"])
+def test_rows_far_outside_the_formats_range_keep_their_bits(fmt):
+    scales = np.float32(2) ** np.array([[-90], [-30], [0], [30], [90], [1]], np.float32)
+    expected = mxemu.multiword(A, B, fmt, "mi300x") * scales
+    assert mxemu.multiword(A * scales, B, fmt, "mi300x").tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    "shapes", [((5,), (5,)), ((2, 1, 3, 5), (4, 5, 2)), ((5,), (2, 5, 3)), ((3, 0), (0, 2))]
+)
+@pytest.mark.parametrize("accumulate", ["inside", "outside"])
+def test_shapes_follow_matmul(shapes, accumulate):
+    a, b = (np.random.default_rng(2).integers(-1000, 1000, shape) for shape in shapes)
+    d = mxemu.multiword(a, b, "bf16", "mi300x", accumulate=accumulate)
+    np.testing.assert_array_equal(d, np.asarray(a @ b, np.float32), strict=True)
+
+
+def test_inputs_are_not_written_to():
+    a = A.astype(np.float64)
+    mxemu.multiword(a, B, "fp16", "h100")
+    assert (a == A).all()
+
+
+def test_tensors_give_a_tensor():
+    torch = pytest.importorskip("torch")
+    d = mxemu.multiword(torch.from_numpy(A), torch.from_numpy(B), "bf16", "h100")
+    assert d.numpy().tobytes() == mxemu.multiword(A, B, "bf16", "h100").tobytes()
+
+
+def test_a_result_beyond_fp32_warns():
+    with pytest.warns(mxemu.ConversionWarning):
+        assert mxemu.multiword([1e30], [1e30], "fp16", "h100") == np.inf
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"words": 0}, "from 1 to 6"),
+        ({"words": 7}, "from 1 to 6"),
+        ({"words": 2.0}, "must be an integer"),
+        ({"order": "random"}, "choice of order"),
+        ({"accumulate": True}, "choice of accumulate"),
+        ({"rounding": "ru"}, "choice of rounding"),
+        ({"promote_every": 64}, "needs accumulate='outside'"),
+        ({"a": np.where(A > 2, np.nan, A)}, "only finite values"),
+        ({"b": B.T}, "must agree on K"),
+        ({"fmt": None, "arch": mxemu.unit("h100", "fp16", acc="fp16")}, "fp32 accumulator"),
+    ],
+)
+def test_bad_input_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        mxemu.multiword(**{"a": A, "b": B, "fmt": "bf16", "arch": "h100"} | changes)
