@@ -34,7 +34,7 @@ def mfma_by_chunks(
     given = {"a": a, "b": b, "c": c, "scale_a": options.pop("scale_a"), "scale_b": options.pop("scale_b")}
     operands = {name: _lazy(x, name) for name, x in given.items() if x is not None or name in ("a", "b")}
     shape = product_shape(operands["a"].shape, operands["b"].shape)
-    kept = (slice(None) if operands[name].ndim > 1 else 0 for name in "ab")
+    kept = [slice(None) if operands[name].ndim > 1 else 0 for name in "ab"]
     operands = _as_matrices(operands, shape)
 
     if isinstance(arch, str | os.PathLike) and os.path.isfile(arch):
