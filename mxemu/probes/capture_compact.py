@@ -1,0 +1,151 @@
+"""The compact capture: the targeted answers, a digest per chunk, and where a stated model went wrong.
+
+The model and its mistakes give back every output, and the digest proves them to be the device's.
+"""
+
+import base64
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mxemu.errors import InputError
+from mxemu.files import PathLike, envelope, read_document, write_atomically
+from mxemu.formats import Array, Format
+from mxemu.probes import suites
+from mxemu.probes.capture import Capture, Chunk, header_fields, most_vectors, parse_header, read_vectors
+from mxemu.probes.capture_check import Check
+from mxemu.probes.cases import Cases, Signature, emulate
+from mxemu.probes.protocol import case_bytes, digest, encode, reading
+from mxemu.units.loading import unit_from_dict
+from mxemu.units.record import Unit
+
+KIND = "compact-capture"
+VERSION = 1
+SUFFIX = ".compact.json"
+MAX_BYTES = 1_000_000
+
+_MOST_LISTED = 50_000
+_MOST_EXAMPLES = 10
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CompactCapture(Capture):
+    model: Unit | None
+    listed: tuple[tuple[Array, Array], ...]
+    """For each chunk, rows where the model is wrong and the device's results there."""
+
+    def answers(self, index: int, cases: Cases, guess: Array | None = None) -> tuple[Array, Array]:
+        rows, device = self.listed[index]
+        for candidate in self._candidates(cases, guess):
+            words = candidate.copy()
+            words[rows] = device
+            if digest(words) == self.chunks[index].outputs:
+                return np.arange(cases.size), words
+        return rows, device
+
+    def _candidates(self, cases: Cases, guess: Array | None) -> Iterable[Array]:
+        if guess is not None:
+            yield guess
+        if self.model is not None:
+            yield emulate(self.model, cases)
+
+
+class Tally:
+    """What a model got wrong over a whole capture, in bounded memory."""
+
+    def __init__(self, signature: Signature, checks: Iterable[Check] = ()) -> None:
+        self.mismatches: dict[int, int] = {}
+        """The count for each part."""
+        self.exact = True
+        self.examples: list[dict[str, Any]] = []
+        self.listed: list[tuple[int, int, int]] = []
+        """The chunk, the row and the device's word of the first mismatches in the suite."""
+        for check in checks:
+            self.mismatches[check.part] = check.mismatches
+            self.exact &= check.exact
+            shown = min(len(check.rows), _MOST_EXAMPLES - len(self.examples))
+            self.examples += [check.example(position, signature) for position in range(shown)]
+            room = _MOST_LISTED - len(self.listed) if check.part else 0
+            pairs = zip(check.rows[:room].tolist(), check.device[:room].tolist(), strict=True)
+            self.listed += [(check.part - 1, row, word) for row, word in pairs]
+
+
+def write_compact(path: PathLike, capture: Capture, model: Unit | None, tally: Tally) -> None:
+    """List as many of the model's mismatches as keep the file under MAX_BYTES."""
+    room = len(tally.listed)
+    while len(text := _text(capture, model, tally, room)) >= MAX_BYTES and room:
+        room = room * 3 // 4
+    write_atomically(path, text)
+
+
+def _text(capture: Capture, model: Unit | None, tally: Tally, room: int) -> str:
+    listed: dict[int, list[str]] = {}
+    for index, row, word in tally.listed[:room]:
+        listed.setdefault(index, []).append(f"{row}:{word:x}")
+    chunks = [chunk._asdict() for chunk in capture.chunks]
+    for index, chunk in enumerate(chunks):
+        if count := tally.mismatches.get(index + 1):
+            chunk.update(mismatches=count, answers=" ".join(listed.get(index, ())))
+    words = zlib.compress(encode(*capture.vectors, capture.vector_answers), 9)
+    vectors = Chunk.of(capture.vectors, capture.vector_answers)._asdict()
+    body = {
+        **header_fields(capture.signature, capture.labels, capture.seed),
+        "model": model and model.to_dict(),
+        "examples": tally.examples,
+        "vectors": {**vectors, "words": base64.b64encode(words).decode()},
+        "chunks": chunks,
+    }
+    return json.dumps(envelope(KIND, VERSION, body), indent=1) + "\n"
+
+
+def read_compact(path: PathLike) -> CompactCapture:
+    body = read_document(path, KIND, VERSION)
+    with reading(path):
+        header = parse_header(body)
+        signature = header["signature"]
+        entries = [_typed(entry, dict, "a chunk") for entry in _typed(body.get("chunks"), list, '"chunks"')]
+        chunks = tuple(Chunk.parse(entry, suites.CHUNK_CASES) for entry in entries)
+        listed = tuple(_parse_listed(entry, signature.d_format) for entry in entries)
+        vectors = _parse_vectors(_typed(body.get("vectors"), dict, '"vectors"'), signature)
+        model = None if body.get("model") is None else unit_from_dict(body["model"], path)
+        if model and Signature.of(model)._replace(k=signature.k) != signature:
+            raise InputError(f"its model, {model}, has other formats than its cases")
+    return CompactCapture(
+        path=os.fspath(path), chunks=chunks, model=model, listed=listed, **header, **vectors
+    )
+
+
+def _typed(value: Any, kind: type, what: str) -> Any:
+    if not isinstance(value, kind):
+        names = {dict: "an object", list: "a list", str: "text"}
+        raise InputError(f"{what} must be {names[kind]}, not {value!r:.40}")
+    return value
+
+
+def _parse_listed(entry: Mapping[str, Any], fmt: Format) -> tuple[Array, Array]:
+    rows, words = [], []
+    for pair in _typed(entry.get("answers", ""), str, '"answers"').split():
+        found = re.fullmatch(rf"([0-9]{{1,9}}):([0-9a-f]{{1,{fmt.bits // 4}}})", pair)
+        if not found or int(found[1]) >= entry["cases"] or (rows and int(found[1]) <= rows[-1]):
+            raise InputError(f"a chunk's answers are row:word with its rows ascending, not {pair!r:.40}")
+        rows.append(int(found[1]))
+        words.append(int(found[2], 16))
+    return np.array(rows, np.intp), np.array(words, fmt.word_dtype)
+
+
+def _parse_vectors(entry: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+    record = Chunk.parse(entry, most_vectors(signature))
+    size = record.cases * (case_bytes(signature) + signature.d_format.dtype.itemsize)
+    text = _typed(entry.get("words"), str, "the vectors' words")
+    try:
+        content = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), size + 1)
+    except (ValueError, zlib.error) as error:
+        raise InputError(f"its targeted vectors are damaged: {error}") from error
+    return read_vectors(io.BytesIO(content), signature, record)
