@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from mxemu.errors import InputError, unknown_name
 from mxemu.files import PathLike, write_document
 from mxemu.formats import E2M1, FP16, FP32, FP64, UE4M3, UE8M0, Format
+from mxemu.units.evidence import Evidence, evidence_of
 from mxemu.units.rules import FmaRule, FusedRule, GroupedRule, LoweredRule, Rule
 
 FILE_VERSION = 1
@@ -69,6 +70,11 @@ class Unit:
         addend = "" if self.c_format == self.d_format else f" + {self.c_format}"
         return f"{inputs}{addend} -> {self.d_format}"
 
+    @property
+    def evidence(self) -> Evidence:
+        """The results behind this unit, and its open questions. A custom unit's is empty, and false."""
+        return evidence_of(self)
+
     def replace(self, **changes: Any) -> "Unit":
         """A copy with other values in the rule's fields. It carries no evidence.
 
@@ -130,7 +136,8 @@ class Unit:
             raise InputError(f"nan must be the word of a NaN in {result}, not {rule.nan:#x}")
         if isinstance(rule, FusedRule) and rule.result_bits > result.fraction_bits:
             raise InputError(
-                f"result_bits is at most {result.fraction_bits} for an {result} result, not {rule.result_bits}"
+                f"result_bits is at most {result.fraction_bits} for an {result} result, "
+                f"not {rule.result_bits}"
             )
         if isinstance(rule, LoweredRule) and max(self.a_format.bits, self.b_format.bits) > 8:
             raise InputError("the lowered rule takes operands of at most 8 bits")

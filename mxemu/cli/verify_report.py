@@ -1,0 +1,137 @@
+"""What `mxemu verify` reports: built once, then printed as JSON or as text."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+import click
+
+from mxemu.cli.output import plain, print_table
+from mxemu.dumps.record import ResultSet
+from mxemu.dumps.verify import Outcome
+from mxemu.errors import InputError
+from mxemu.units.architectures import architecture_named
+
+_SHOWN_WORDS = 64
+_SHOWN_SETS = 10
+
+
+def build_report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    checked = [outcome for outcome in outcomes if not outcome.skipped]
+    sets = [_entry(outcome) for outcome in checked if isinstance(outcome.source, ResultSet)]
+    gemms = [_entry(outcome) for outcome in checked if not isinstance(outcome.source, ResultSet)]
+    return {
+        "ok": not any(outcome.mismatches for outcome in outcomes),
+        "results": sum(entry["results"] for entry in sets),
+        "mismatches": sum(entry["mismatches"] for entry in sets),
+        "sets": sets,
+        "gemms": gemms,
+        "skipped": [{"name": o.source.name, "reason": o.skipped} for o in outcomes if o.skipped],
+    }
+
+
+def _entry(outcome: Outcome) -> dict[str, Any]:
+    source = outcome.source
+    if isinstance(source, ResultSet):
+        names = ("device", "arch", "instruction", "origin", "evidence", "source")
+        about = {name: getattr(source.labels, name) for name in names} | {
+            "vendor": _vendor(source.labels.arch),
+            "formats": {name: fmt.name for name, fmt in source.labels.formats.items()},
+            "k": source.k,
+            "layout": source.layout,
+            "unit": str(outcome.unit),
+            "partly_recorded": outcome.partly_recorded,
+            "altered": bool(outcome.altered),
+        }
+    else:
+        about = {"device": source.device, "calls": source.count}
+    first = [dataclasses.asdict(mismatch) for mismatch in outcome.first]
+    counts = {"results": outcome.results, "mismatches": outcome.mismatches, "first_mismatches": first}
+    return {"name": source.name, **about, **counts}
+
+
+def _vendor(arch: str) -> str | None:
+    try:
+        return architecture_named(arch).vendor
+    except InputError:
+        return None
+
+
+def print_report(report: dict[str, Any]) -> None:
+    _print_sets(report)
+    click.echo(plain("\n".join([*_mismatch_lines(report), "", *_summary(report)])))
+
+
+def _print_sets(report: dict[str, Any]) -> None:
+    entries = [*report["sets"], *report["gemms"]]
+    folders = [entry["name"].split(os.sep)[:-1] for entry in entries]
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
+    rows = [
+        (
+            entry["name"].split(os.sep, shared)[-1],
+            entry["device"],
+            entry.get("unit", "library GEMM calls"),
+            entry.get("evidence") or entry.get("origin") or "",
+            f"{entry['results']:,}",
+            f"{entry['mismatches']:,}",
+        )
+        for entry in entries
+    ]
+    headers = ("set", "device", "checked against", "kind", "results", "mismatches")
+    print_table(headers, rows, right=headers[-2:])
+
+
+def _mismatch_lines(report: dict[str, Any]) -> Iterator[str]:
+    failed = [entry for entry in (*report["sets"], *report["gemms"]) if entry["first_mismatches"]]
+    for entry in failed[:_SHOWN_SETS]:
+        yield f"\nFirst mismatches in {entry['name']}:"
+        if entry.get("altered"):
+            yield "  (its results do not have the SHA-256 that the index gives, so they were altered)"
+        for mismatch in entry["first_mismatches"]:
+            line = f" (line {mismatch['line']})" if mismatch["line"] else ""
+            yield "  result {index}{0}: recorded {recorded}, mxemu {computed}".format(line, **mismatch)
+            for name, words in mismatch["inputs"].items():
+                yield f"    {name} = {' '.join(words[:_SHOWN_WORDS])}{' ...' * (len(words) > _SHOWN_WORDS)}"
+    if len(failed) > _SHOWN_SETS:
+        yield f"\n--json has the first mismatches of the other {_counted(len(failed) - _SHOWN_SETS, 'set')}."
+
+
+def _summary(report: dict[str, Any]) -> Iterator[str]:
+    if sets := report["sets"]:
+        yield f"{_score(report)} ({_counted(len(sets), 'set')})."
+        if len({entry["layout"] for entry in sets}) > 1:
+            yield _shares(sets, lambda entry: f"in {entry['layout']}")
+        yield _shares(sets, _origin)
+    if partly := sum(entry["partly_recorded"] for entry in sets):
+        yield f"  {partly:,} recorded without a NaN's payload or a zero's sign, which is not compared"
+    for entry in report["gemms"]:
+        yield f"Library GEMMs, counted apart: {_score(entry)} ({_counted(entry['calls'], 'call')})."
+    if skipped := report["skipped"]:
+        yield f"Not checked: {_counted(len(skipped), 'set')} that the chosen model cannot compute. The first:"
+        yield f"  {skipped[0]['name']}: {skipped[0]['reason']}"
+
+
+def _shares(sets: list[dict[str, Any]], group: Callable[[dict[str, Any]], str]) -> str:
+    counts: Counter[str] = Counter()
+    for entry in sets:
+        counts[group(entry)] += entry["results"]
+    return "  " + ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
+
+
+def _origin(entry: dict[str, Any]) -> str:
+    if entry["origin"] == "hardware":
+        return f"from {entry['vendor'] or 'other'} hardware"
+    return "from a model, not hardware" if entry["origin"] else "of unstated origin"
+
+
+def _score(entry: dict[str, Any]) -> str:
+    return (
+        f"{_counted(entry['mismatches'], 'mismatch', 'mismatches')} in {_counted(entry['results'], 'result')}"
+    )
+
+
+def _counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -1,0 +1,98 @@
+"""Which character separates a text matrix's fields, and which is its decimal mark."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mxemu.dumps.text import Line, fault, quoted, split_fields
+from mxemu.dumps.words import FieldError
+
+_BRACKETS = re.compile(r"^\s*(\w+\s*=\s*)?[\[{]+|[\]}]+[,;]?$")
+_QUOTED = re.compile(r'"[^"]*"')
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_ONE_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
+_SETTLE = "say which with --decimal . or --decimal , (in Python, decimal=)"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str | None
+    """None stands for white space."""
+    decimal: str
+
+    def fields(self, text: str) -> list[str]:
+        return split_fields(_bare(text), self.separator)
+
+    def with_points(self, fields: list[str]) -> list[str]:
+        if self.decimal == ".":
+            return fields
+        for index, field in enumerate(fields):
+            if "." in field and "x" not in field.lower():
+                raise FieldError(
+                    index, f"{quoted(field)} has a point, and the file's decimal mark is a comma"
+                )
+        return [field.replace(",", ".") for field in fields]
+
+
+def _bare(text: str) -> str:
+    """A row without the brackets and the final semicolon of a matrix written as code."""
+    return (_BRACKETS.sub("", text) if "[" in text or "]" in text else text).rstrip(";")
+
+
+def find_dialect(path: Path, sample: Sequence[Line], decimal: str | None) -> Dialect:
+    """From the rows that hold mostly digits, since titles and headers can hold any character."""
+    rows = [line for line in sample if _is_numeric(line.text)] or sample[-1:]
+    if any(";" in _bare(line.text) for line in rows if "[" in line.text):
+        raise fault(path, rows[0].number, "a matrix written as code; put each row on its own line")
+    separator = _separator(path, rows, decimal)
+    if decimal:
+        return Dialect(separator, decimal)
+    fields = [(line, field) for line in rows for field in split_fields(_bare(line.text), separator)]
+    with_commas = [(line, field) for line, field in fields if re.search(r"\d,\d|^[+-]?,\d", field)]
+    if with_commas and all(_GROUPED.fullmatch(field) for _, field in with_commas) and separator != ";":
+        line, field = with_commas[0]
+        raise fault(
+            path, line.number, f"the comma in {quoted(field)} could mark decimals or thousands; {_SETTLE}"
+        )
+    return Dialect(separator, "," if with_commas else ".")
+
+
+def _is_numeric(text: str) -> bool:
+    return re.search(r"(^|[\s,;|\"\[])[+\N{MINUS SIGN}-]?[.,]?\d", text) is not None and not re.search(
+        r"[g-hj-mors-wzG-HJ-MORS-WZ]", re.sub(r"^[^,;|\t]*[,;|\t]", "", text)
+    )
+
+
+def _separator(path: Path, rows: Sequence[Line], decimal: str | None) -> str | None:
+    texts = [_QUOTED.sub("0", _bare(line.text)) for line in rows]
+    for separator in ";|":
+        if any(separator in text for text in texts):
+            return separator
+    has_commas = any("," in text for text in texts)
+    if any("\t" in text.strip() for text in texts) and not any(re.search(r",\s", text) for text in texts):
+        # Tabs that only align columns come in runs, or mixed with spaces.
+        aligned = all(len(text.split()) == len(texts[0].split()) for text in texts) and any(
+            "\t\t" in t or " " in t for t in texts
+        )
+        return None if aligned and not has_commas else "\t"
+    if not has_commas:
+        return "," if any('","' in line.text for line in rows) else None
+    if decimal:
+        return "," if decimal == "." or any('"' in line.text for line in rows) else None
+    if not all(_ONE_COMMA.fullmatch(word) or "," not in word for text in texts for word in text.split()):
+        return ","
+    if any(len(text.split()) > 1 for text in texts):
+        return None
+    return _one_comma_a_row(path, rows, texts)
+
+
+def _one_comma_a_row(path: Path, rows: Sequence[Line], texts: list[str]) -> str | None:
+    """1,5 is two integers or one number. In a .csv file it is the two, unless it reads as 1,05 or -0,5 do."""
+    if any("." in text for text in texts):
+        return ","
+    odd = any(re.search(r",0\d|^-0,|,\d{5}|^[^,]*$", text) for text in texts)
+    if odd or path.suffix.lower() != ".csv":
+        line = next(line for line in rows if "," in line.text)
+        raise fault(path, line.number, f"{quoted(line.text)} could be two numbers or one; {_SETTLE}")
+    return ","

@@ -1,0 +1,104 @@
+"""Count the public results per unit into mxemu/units/evidence.json, and per set into the catalogue.
+
+python tools/derive_evidence.py FOLDER
+"""
+
+import hashlib
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from mxemu.dumps import read_sets
+from mxemu.dumps.discover import reference_folder
+from mxemu.dumps.gemm_calls import SUFFIX, GemmCalls
+from mxemu.files import read_json, write_atomically
+from mxemu.units.evidence import Counts
+
+EVIDENCE = Path(__file__).parents[1] / "mxemu" / "units" / "evidence.json"
+CATALOGUE = reference_folder() / "catalogue.json"
+
+
+def public_sets(folder):
+    """text-sample/ repeats results that are among the tiles, so it is left out."""
+    return read_sets([folder / "index.json", folder / "cases.jsonl"])
+
+
+def evidence(folder):
+    parts = defaultdict(list)
+    for results in public_sets(folder):
+        labels = results.labels
+        if labels.origin == "hardware":
+            counts = {
+                labels.evidence: results.count,
+                "devices": (labels.device,),
+                "sources": (labels.source,),
+            }
+            parts[str(labels.unit())].append(Counts(**counts))
+    return json.loads(json.dumps({name: vars(Counts.summed(parts[name])) for name in sorted(parts)}))
+
+
+def _digest(arrays):
+    digest = hashlib.sha256()
+    for words in arrays:
+        digest.update(words.astype(words.dtype.newbyteorder("<")).tobytes())
+    return digest.hexdigest()
+
+
+def catalogue_sets(folder):
+    """Each source's sets, with the SHA-256 of their results."""
+    sets = defaultdict(list)
+    for results in public_sets(folder):
+        labels = results.labels
+        about = {
+            "device": labels.device,
+            "unit": str(labels.unit()),
+            "k": results.k,
+            "evidence": labels.evidence,
+        }
+        digest = _digest(tiles.d for tiles in results.chunks())
+        sets[labels.source].append(about | {"results": results.count, "d_sha256": digest})
+    for calls in map(GemmCalls, sorted(folder.glob(f"*{SUFFIX}"))):
+        outputs = [call.d for call in calls.calls()]
+        about = {"device": calls.device, "gemm_calls": calls.count, "outputs": sum(d.size for d in outputs)}
+        sets["mmaemu"].append(about | {"d_sha256": _digest(outputs)})
+    return sets
+
+
+def catalogue(folder):
+    """The committed catalogue, with its counts and digests taken from the data."""
+    stored, sets = read_json(CATALOGUE), catalogue_sets(folder)
+    if unlisted := sets.keys() - stored["sources"].keys():
+        raise SystemExit(f"add the authors, address and licence of {sorted(unlisted)} to {CATALOGUE}")
+    for name, source in stored["sources"].items():
+        source.pop("sets", None)
+        source |= {"results": sum(entry.get("results", 0) for entry in sets[name]), "sets": sets[name]}
+    return stored
+
+
+def _json(document):
+    """Indented, but with each set or unit on one line."""
+
+    def lines(value, depth):
+        if isinstance(value, dict) and not {"devices", "d_sha256"} & value.keys():
+            items, ends = [f"{json.dumps(key)}: {lines(x, depth + 1)}" for key, x in value.items()], "{}"
+        elif isinstance(value, list):
+            items, ends = [lines(x, depth + 1) for x in value], "[]"
+        else:
+            return json.dumps(value)
+        return (
+            ends[0]
+            + ",".join("\n" + "  " * (depth + 1) + item for item in items)
+            + "\n"
+            + "  " * depth
+            + ends[1]
+        )
+
+    return lines(document, 0) + "\n"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        raise SystemExit(__doc__)
+    write_atomically(EVIDENCE, _json(evidence(Path(sys.argv[1]))))
+    write_atomically(CATALOGUE, _json(catalogue(Path(sys.argv[1]))))
