@@ -1,0 +1,12 @@
+"""Targeted vectors: dot products that each isolate one feature of a matrix unit.
+
+A feature drafts its vectors in exact numbers and states their outcomes from its derivation. No outcome
+comes from the emulator, so the two check each other.
+"""
+
+from mxemu.probes.vectors.catalogue import FEATURES, as_cases, targeted
+from mxemu.probes.vectors.record import Vector
+from mxemu.probes.vectors.table import Reading, feature_table
+from mxemu.probes.vectors.text import render
+
+__all__ = ["FEATURES", "Reading", "Vector", "as_cases", "feature_table", "render", "targeted"]

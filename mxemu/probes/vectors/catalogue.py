@@ -1,0 +1,70 @@
+"""Every feature, in the order that it is read, and the vectors of a signature."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from mxemu.errors import InputError
+from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.vectors import (
+    extremes,
+    normalisation,
+    roundings,
+    scales,
+    specials,
+    structure,
+    subnormals,
+    widths,
+)
+from mxemu.probes.vectors.building import build
+from mxemu.probes.vectors.record import Vector
+from mxemu.units.record import MAX_DIMENSION
+
+FEATURES = {
+    feature.name: feature
+    for module in (subnormals, widths, roundings, structure, normalisation, extremes, specials, scales)
+    for feature in module.FEATURES
+}
+
+
+def targeted(signature: Signature) -> list[Vector]:
+    """The vectors for any device with these formats, length and scales. Each isolates one feature."""
+    if type(signature.k) is not int or not 1 <= signature.k <= MAX_DIMENSION:
+        raise InputError(f"k must be an integer from 1 to {MAX_DIMENSION}, not {signature.k!r}")
+    for fmt in (signature.a_format, signature.b_format):
+        if not fmt.signed:
+            raise InputError(f"{fmt} is a format of scales, not of operands")
+    if not (signature.c_format.inf_word and signature.d_format.inf_word and signature.c_format.bits >= 16):
+        raise InputError(
+            f"the accumulator is fp16, fp32 or fp64, not {signature.c_format, signature.d_format}"
+        )
+    return list(_targeted(signature))
+
+
+@lru_cache(maxsize=32)
+def _targeted(signature: Signature) -> tuple[Vector, ...]:
+    vectors: list[Vector] = []
+    earlier: set[str] = set()
+    for feature in FEATURES.values():
+        if built := build(feature, signature, earlier):
+            vectors += built
+            earlier.add(feature.name)
+    return tuple(vectors)
+
+
+def as_cases(vectors: Sequence[Vector]) -> Cases:
+    """Vectors of one signature, as the arrays that a device or `emulate` takes."""
+    signatures = {vector.signature for vector in vectors}
+    if len(signatures) != 1:
+        raise InputError(f"the vectors must have exactly one signature, not {len(signatures)}")
+    (signature,) = signatures
+    formats = {"a": signature.a_format, "b": signature.b_format, "c": signature.c_format}
+    if signature.scaling:
+        formats |= dict.fromkeys(("scale_a", "scale_b"), signature.scaling.format)
+    return Cases(
+        **{
+            name: np.array([getattr(vector, name) for vector in vectors], fmt.word_dtype)
+            for name, fmt in formats.items()
+        }
+    )

@@ -1,0 +1,126 @@
+"""From a device's answers to its feature table."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Literal, NamedTuple
+
+from mxemu.errors import InputError
+from mxemu.probes.cases import Signature
+from mxemu.probes.vectors.catalogue import FEATURES
+from mxemu.probes.vectors.record import Feature, Finding, Match, Outcome, Vector
+from mxemu.probes.vectors.words import value_of
+
+Status = Literal["measured", "unexplained", "not applicable", "no vector"]
+
+
+class Reading(NamedTuple):
+    """One row of a feature table."""
+
+    feature: str
+    title: str
+    status: Status
+    text: str
+    findings: tuple[Finding, ...] = ()
+    """Every finding that the answers allow; none unless the feature was measured."""
+
+    @property
+    def value(self) -> Finding | None:
+        """The finding, if the answers allow only one."""
+        return self.findings[0] if len(self.findings) == 1 else None
+
+
+def feature_table(
+    signature: Signature, vectors: Sequence[Vector], answers: Iterable[int]
+) -> dict[str, Reading]:
+    """What a device's answers, one word for each vector, say about each feature."""
+    words = answers_by_name(signature, vectors, answers)
+    by_feature: dict[str, list[Vector]] = {name: [] for name in FEATURES}
+    for vector in vectors:
+        by_feature[vector.feature].append(vector)
+    table: dict[str, Reading] = {}
+    for name, feature in FEATURES.items():
+        table[name] = _read(feature, by_feature[name], words, table)
+        if name == "underflow-depth":
+            table["exponent-floor"] = _exponent_floor(table)
+    return table
+
+
+def answers_by_name(
+    signature: Signature, vectors: Sequence[Vector], answers: Iterable[int]
+) -> dict[str, int]:
+    words, fmt = list(answers), signature.d_format
+    if any(vector.signature != signature for vector in vectors):
+        raise InputError("the vectors were made for another signature")
+    if len(words) != len(vectors):
+        raise InputError(f"{len(vectors)} vectors need as many answers, not {len(words)}")
+    if not all(isinstance(word, Integral) and 0 <= int(word) < 1 << fmt.bits for word in words):
+        raise InputError(f"the answers must be {fmt} words, as unsigned integers; to_bits makes them")
+    named = {vector.name: int(word) for vector, word in zip(vectors, words, strict=True)}
+    for vector in vectors:
+        if vector.control and vector.control not in named:
+            raise InputError(f"{vector.name} cannot be read without {vector.control}")
+    return named
+
+
+def outcome_of(vector: Vector, words: Mapping[str, int]) -> Outcome | None:
+    """The first of a vector's outcomes that the answers match."""
+    return next((outcome for outcome in vector.outcomes if _matches(outcome.result, vector, words)), None)
+
+
+def applies(vector: Vector, table: Mapping[str, Reading]) -> bool:
+    """Whether the earlier features are known to be as the vector's derivation assumes."""
+    return bool(vector.outcomes) and all(
+        table[name].findings and all(finding in allowed for finding in table[name].findings)
+        for name, allowed in vector.needs.items()
+    )
+
+
+def _matches(result: int | Match, vector: Vector, words: Mapping[str, int]) -> bool:
+    fmt, word = vector.signature.d_format, words[vector.name]
+    match result:
+        case Match.ZERO:
+            return bool(fmt.magnitude(word) == 0)
+        case Match.NAN:
+            return bool(fmt.is_nan(word))
+        case Match.SAME | Match.ABOVE:
+            value, control = value_of(word, fmt), value_of(words[str(vector.control)], fmt)
+            return value == control if result is Match.SAME else value > control
+    return result in (word, Match.ELSE)
+
+
+def _read(
+    feature: Feature, vectors: Sequence[Vector], words: Mapping[str, int], table: Mapping[str, Reading]
+) -> Reading:
+    if not vectors:
+        return Reading(feature.name, feature.title, "no vector", "no vector")
+    usable = [vector for vector in vectors if applies(vector, table)]
+    if not usable:
+        return Reading(feature.name, feature.title, "not applicable", "n/a")
+    left = tuple(feature.findings)
+    for vector in usable:
+        outcome = outcome_of(vector, words)
+        left = tuple(finding for finding in left if outcome and finding in outcome.findings)
+        if not left:
+            answer = vector.signature.d_format.hex(words[vector.name])
+            return Reading(
+                feature.name, feature.title, "unexplained", f"unexplained: {vector.name} gave {answer}"
+            )
+    if feature.settle:
+        left = feature.settle(left, vectors[0].signature)
+    return Reading(feature.name, feature.title, "measured", feature.describe(left), left)
+
+
+def _exponent_floor(table: Mapping[str, Reading]) -> Reading:
+    """The floor lies the accumulator's width above the last bit of tiny products."""
+    depth, width = table["underflow-depth"], table["c-bits"].value
+    row = Reading("exponent-floor", "Exponent floor", "not applicable", "n/a")
+    if depth.status != "measured":
+        return row._replace(status=depth.status, text=depth.text)
+    if width is None or table["c-joins"].value == "after the products":
+        return row
+    floors = tuple(int(width) - int(n) for n in reversed(depth.findings))
+    if depth.findings[0] == FEATURES["underflow-depth"].findings[0]:
+        text = f"{floors[0]} or more"
+    else:
+        text = str(floors[-1]) + " or less" * (len(floors) > 1)
+    return row._replace(status="measured", text=text, findings=floors)
