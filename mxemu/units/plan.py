@@ -90,7 +90,7 @@ class Plan:
         listed = (f"{e.name}={value!r}" for e, value in values if value != e.default or e.name in shown)
         return f"Plan({', '.join(listed)})"
 
-    def replace(self, **changes: Any) -> "Plan":
+    def replace(self, /, **changes: Any) -> "Plan":
         """A copy with other values in some fields."""
         known = self.to_dict()
         for name in changes.keys() - known.keys():
@@ -110,7 +110,7 @@ class Plan:
         return MappingProxyType(_PRESETS)
 
     @staticmethod
-    def preset(name: str, **fields: Any) -> "Plan":
+    def preset(name: str, /, **fields: Any) -> "Plan":
         """A known schedule. What its library chooses call by call, such as `splits`, must be given."""
         if not isinstance(name, str) or name not in _PRESETS:
             raise unknown_name("preset", name, _PRESETS)

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from mxemu.formats import Array
+from mxemu.kernels.operands import spans
 from mxemu.ops.arrays import checked_threads
 from mxemu.ops.gemm.epilogue import finish
 from mxemu.ops.gemm.problem import Problem, problem_of, working_format
@@ -12,6 +15,9 @@ from mxemu.ops.tensors import like_inputs
 from mxemu.units.lookup import ArchLike, unit
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.record import Unit
+
+# Operands gathered at a time for a sample of the outputs.
+_SAMPLED_OPERANDS = 1 << 22
 
 
 def gemm(
@@ -70,3 +76,19 @@ def solve(
     terms = problem.terms_for(chosen).rounded(working, strict=strict)
     words = Words.of(problem, chosen, plan.input_rounding, strict=strict)
     return finish(accumulate(chosen, words, plan, threads), terms, output).reshape(problem.shape.result)
+
+
+def solve_at(
+    problem: Problem,
+    places: Array,
+    chosen: Unit,
+    plan: Plan,
+    *,
+    strict: bool = False,
+    threads: int | None = None,
+) -> Array:
+    """The outputs at some flat indices of the result. Only their rows and columns are read."""
+    result = np.empty(places.size, problem.output(chosen).format.dtype)
+    for span in spans(places.size, max(_SAMPLED_OPERANDS // max(problem.shape.k, 1), 1)):
+        result[span] = solve(problem.at(places[span]), chosen, plan, strict=strict, threads=threads)
+    return result

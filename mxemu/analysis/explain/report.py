@@ -1,0 +1,153 @@
+"""What `explain` returns."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from html import escape
+from itertools import combinations
+from typing import Any
+
+import gmpy2
+
+from mxemu.analysis.explain import tables
+from mxemu.analysis.explain.account import Account, Piece
+from mxemu.analysis.explain.parting import Parting, first_parting
+from mxemu.analysis.explain.tables import Table
+from mxemu.reference.trace import Step
+
+# Up to this K, every step is shown without being asked for.
+_SHORT = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """One output on one or more units. Print it, show it in a notebook, or read its parts."""
+
+    accounts: list[Account]
+    names: list[str]
+    """A short name for each account's unit."""
+
+    @cached_property
+    def partings(self) -> list[Parting]:
+        """Where each pair of units first parts, for the pairs that do."""
+        pairs = combinations(range(len(self.accounts)), 2)
+        return [parting for pair in pairs if (parting := first_parting(self.accounts, *pair))]
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def text(self, *, all_steps: bool = False) -> str:
+        """Of a long chain, this shows the first step, the worst, and those at which units part."""
+        blocks = [tables.LEGEND]
+        for index, account in enumerate(self.accounts):
+            blocks.append(f"== {self.names[index]}: {tables.heading(account)}")
+            blocks += [table.text() for table in self._details(index, all_steps)]
+        return "\n\n".join([*blocks, *(table.text() for table in self._findings())])
+
+    def _repr_html_(self) -> str:
+        sections = (
+            f"<details><summary>{escape(self.names[index])}: {escape(tables.heading(account))}</summary>"
+            f"<p>{escape(tables.LEGEND)}</p>{_html(self._details(index, False))}</details>"
+            for index, account in enumerate(self.accounts)
+        )
+        return f"<div>{_html(self._findings())}{''.join(sections)}</div>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, for JSON. Exact numbers are strings such as "-3/1024", which `Fraction` reads."""
+        partings = [
+            {
+                **parting._asdict(),
+                "units": [self.names[index] for index in parting.units],
+                "steps": [list(steps) for steps in parting.steps],
+            }
+            for parting in self.partings
+        ]
+        return {"units": list(map(_account_dict, self.accounts, self.names)), "partings": partings}
+
+    def _details(self, index: int, all_steps: bool) -> Iterator[Table]:
+        account = self.accounts[index]
+        count = len(account.steps)
+        shown = range(count) if all_steps or account.given[0].size <= _SHORT else self._notable(index)
+        yield from tables.account_tables(account, shown, complete=all_steps)
+        if len(shown) < count:
+            hint = "--all-steps, or .text(all_steps=True), shows every one"
+            yield Table(f"{count - len(shown)} of {count} steps are left out; {hint}.", [])
+
+    def _notable(self, index: int) -> Collection[int]:
+        losses = [_loss(step) for step in self.accounts[index].steps]
+        shown = {0, losses.index(max(losses))}
+        for parting in self.partings:
+            if index in parting.units:
+                shown.update(parting.steps[parting.units.index(index)])
+        return shown
+
+    def _findings(self) -> Iterator[Table]:
+        yield tables.summary(self.accounts, self.names)
+        by_pair = {parting.units: parting for parting in self.partings}
+        distinct: list[int] = []
+        for index, name in enumerate(self.names):
+            twin = next((earlier for earlier in distinct if (earlier, index) not in by_pair), None)
+            if twin is None:
+                for earlier in distinct:
+                    yield Table(
+                        tables.parting_sentence(by_pair[earlier, index], self.accounts, self.names), []
+                    )
+                distinct.append(index)
+            else:
+                yield Table(f"{self.names[twin]} and {name} agree wherever both end a step.", [])
+
+
+def _html(parts: Iterator[Table]) -> str:
+    return "".join(table.html() for table in parts)
+
+
+def _loss(step: Step) -> float:
+    """How much a step changed. One that leaves the finite numbers loses most."""
+    changes = (change for change in step.changes if gmpy2.is_finite(change.before))
+    with gmpy2.context(precision=128):
+        return abs(float(sum(change.after - change.before for change in changes)))
+
+
+def _account_dict(account: Account, name: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "unit": str(account.unit),
+        "plan": account.plan and account.plan.to_dict(),
+        "format": account.format.name,
+        "word": account.format.hex(account.word),
+        "value": account.value,
+        "exact": _exact_text(account.exact),
+        "error": _exact_text(account.error),
+        "errors": account.errors and {cause: str(amount) for cause, amount in account.errors.items()},
+        "steps": [_step_dict(piece, step) for piece in account.pieces for step in piece.steps],
+        "stages": [stage._asdict() for stage in account.stages],
+    }
+
+
+def _step_dict(piece: Piece, step: Step) -> dict[str, Any]:
+    ks = piece.ks[step.first_k : step.first_k + len(step.products)]
+    changes = [
+        {
+            **change._asdict(),
+            "label": tables.relabelled(change.label, piece),
+            "before": _exact_text(change.before),
+            "after": _exact_text(change.after),
+        }
+        for change in step.changes
+    ]
+    return {
+        "split": piece.split,
+        "k": [k for k in ks if k >= 0],
+        "c": _exact_text(step.c),
+        "products": [_exact_text(product) for k, product in zip(ks, step.products, strict=False) if k >= 0],
+        "exponents": step.exponents,
+        "changes": changes,
+        "result": _exact_text(step.result),
+    }
+
+
+def _exact_text(x: Any) -> str | None:
+    if x is None or isinstance(x, Fraction):
+        return None if x is None else str(x)
+    return str(Fraction(*map(int, x.as_integer_ratio())) if gmpy2.is_finite(x) else float(x))

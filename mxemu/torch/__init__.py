@@ -1,0 +1,9 @@
+"""Run PyTorch's matrix products on a GPU's arithmetic: `with mxemu.torch.emulate("mi300x"): model(x)`."""
+
+from mxemu.errors import import_extra
+
+import_extra("torch", "torch")
+
+from mxemu.torch.emulation import Emulation, NotEmulatedWarning, emulate  # noqa: E402
+
+__all__ = ["Emulation", "NotEmulatedWarning", "emulate"]

@@ -1,0 +1,158 @@
+"""Convolutions as implicit GEMMs, so that every sum of products is made by the unit.
+
+In the result and the input's gradient, k runs over channels and then the kernel's positions, as in
+`torch.nn.functional.unfold`. In the weight's gradient it runs over the batch and then the positions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.nn.functional import pad
+
+from mxemu.torch.chip import CannotEmulate, Chip
+
+# Elements of unfolded input at a time.
+_PATCH_ELEMENTS = 1 << 25
+
+
+class _Geometry(NamedTuple):
+    """Each of the first four has one entry per spatial axis."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+
+    @classmethod
+    def of(cls, weight: Tensor, groups: int, *per_axis: Sequence[int]) -> "_Geometry":
+        stride, padding, dilation = ([*x] * (weight.ndim - 2) if len(x) == 1 else x for x in per_axis)
+        return cls(weight.shape[2:], stride, padding, dilation, groups)
+
+    @property
+    def reach(self) -> list[int]:
+        return [dilation * (size - 1) + 1 for dilation, size in zip(self.dilation, self.kernel, strict=True)]
+
+
+def convolution(
+    chip: Chip,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *backend_flags: bool,
+) -> Tensor:
+    chip.unit_for(x, weight)
+    shape = _result_shape(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    geometry = _Geometry.of(weight, groups, stride, padding, dilation)
+    if transposed:
+        result = _transposed(chip, x, weight, bias, geometry, shape[2:])
+    else:
+        result = _forward(chip, x, weight, bias, geometry)
+    return result.contiguous(memory_format=suggest_memory_format(x))
+
+
+def convolution_backward(
+    chip: Chip,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    geometry = _Geometry.of(weight, groups, stride, padding, dilation)
+    of_input = of_weight = of_bias = None
+    if wanted[0] and transposed:
+        # Output padding can leave room for a window more than the input had positions.
+        of_input = _forward(chip, gradient, weight, None, geometry)[:, :, *map(slice, x.shape[2:])]
+    elif wanted[0]:
+        of_input = _transposed(chip, gradient, weight, None, geometry, x.shape[2:])
+    if wanted[1]:
+        source, target = (gradient, x) if transposed else (x, gradient)
+        of_weight = _weight_gradient(chip, source, target, geometry).reshape(weight.shape)
+    if wanted[2]:
+        of_bias = gradient.sum([0, *range(2, gradient.ndim)])
+    return of_input, of_weight, of_bias
+
+
+def _result_shape(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Sequence[int]:
+    """From PyTorch's own shape rule. A malformed call is left to PyTorch, which has the better errors."""
+    if weight.dtype != x.dtype or (bias is not None and (bias.dtype, bias.ndim) != (x.dtype, 1)):
+        raise CannotEmulate("its dtypes do not agree")
+    try:
+        shape: Sequence[int] = torch.convolution(x.to("meta"), weight.to("meta"), None, *options).shape
+    except (RuntimeError, IndexError, ZeroDivisionError) as error:
+        raise CannotEmulate("its shapes do not agree") from error
+    if min(shape[1:]) < 1 or (bias is not None and len(bias) != shape[1]):
+        raise CannotEmulate("its shapes do not agree")
+    return shape
+
+
+def _padded(x: Tensor, edges: Sequence[tuple[int, int]]) -> Tensor:
+    return pad(x, [width for edge in reversed(edges) for width in edge])
+
+
+def _windows(x: Tensor, geometry: _Geometry) -> Tensor:
+    """A view [batch, channel, *positions, *kernel] of the padded input."""
+    x = _padded(x, [(edge, edge) for edge in geometry.padding])
+    for axis, (reach, step, gap) in enumerate(
+        zip(geometry.reach, geometry.stride, geometry.dilation, strict=True)
+    ):
+        x = x.unfold(2 + axis, reach, step)[..., ::gap]
+    return x
+
+
+def _patches(windows: Tensor, groups: int) -> Tensor:
+    """[batch, group, channel and kernel, position]."""
+    axes = (windows.ndim - 2) // 2
+    moved = windows.permute(0, 1, *range(2 + axes, windows.ndim), *range(2, 2 + axes))
+    depth = math.prod(moved.shape[1 : 2 + axes]) // groups
+    return moved.reshape(len(windows), groups, depth, math.prod(moved.shape[2 + axes :]))
+
+
+def _forward(chip: Chip, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
+    windows = _windows(x, geometry)
+    filters = weight.flatten(1).unflatten(0, (geometry.groups, -1))
+    bias = None if bias is None else bias.reshape(geometry.groups, -1, 1)
+    images = max(_PATCH_ELEMENTS // max(math.prod(windows.shape[1:]), 1), 1)
+    parts = [
+        chip.multiply(filters, _patches(part, geometry.groups), x.dtype, bias=bias)
+        for part in windows.split(images)
+    ]
+    return torch.cat(parts).reshape(len(x), len(weight), *windows.shape[2 : x.ndim])
+
+
+def _transposed(
+    chip: Chip, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry, sizes: Sequence[int]
+) -> Tensor:
+    """The plain convolution of x, with zeros between its entries, by the mirrored kernel."""
+    lengths = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], geometry.stride, strict=True)]
+    spread = x.new_zeros((*x.shape[:2], *lengths))
+    spread[:, :, *(slice(None, None, step) for step in geometry.stride)] = x
+    axes = zip(geometry.reach, geometry.padding, sizes, lengths, strict=True)
+    spread = _padded(spread, [(reach - 1 - edge, size + edge - length) for reach, edge, size, length in axes])
+    mirrored = weight.flip(list(range(2, weight.ndim))).unflatten(0, (geometry.groups, -1)).transpose(1, 2)
+    plain = geometry._replace(stride=[1] * len(sizes), padding=[0] * len(sizes))
+    return _forward(chip, spread, mirrored.flatten(0, 1), bias, plain)
+
+
+def _weight_gradient(chip: Chip, source: Tensor, target: Tensor, geometry: _Geometry) -> Tensor:
+    windows = _windows(source, geometry)[:, :, *map(slice, target.shape[2:])]
+    patches = _patches(windows, geometry.groups).permute(1, 0, 3, 2).flatten(1, 2)
+    rows = target.transpose(0, 1).flatten(1).unflatten(0, (geometry.groups, -1))
+    return chip.multiply(rows, patches, source.dtype)
