@@ -119,23 +119,22 @@ def run_tasks(
     *,
     executor: Executor | None = None,
     ordered: bool = False,
-    in_flight: int | None = None,
 ) -> Iterator[tuple[Task, Result]]:
     """Each task with its result, as results arrive or, if `ordered`, in the order of the tasks.
 
-    Tasks are drawn lazily, and at most `in_flight` (by default twice the workers) are held at a time.
+    Tasks are drawn lazily, and at most two for each worker are held at a time.
     Each runs under `single_threaded`. A task's exception is raised here, and stops the rest.
     """
     if executor is None:
         with open_executor() as local:
-            yield from run_tasks(function, tasks, executor=local, ordered=ordered, in_flight=in_flight)
+            yield from run_tasks(function, tasks, executor=local, ordered=ordered)
         return
 
     waiting = iter(tasks)
     running: dict[Future[Result], Task] = {}
     try:
         while True:
-            limit = in_flight or 2 * (getattr(executor, "workers", None) or available_cpus())
+            limit = 2 * (getattr(executor, "workers", None) or available_cpus())
             for task in islice(waiting, max(limit - len(running), 0)):
                 running[executor.submit(_run_pinned, function, task)] = task
             if not running:

@@ -92,7 +92,7 @@ def _tile(rows: Array, columns: Array, addends: list[Array]) -> Array:
         else:
             lowest = np.minimum(lsb, exponents)
             total, lsb = (total << lsb - lowest) + (integers << exponents - lowest), lowest
-    rounded = np.frompyfunc(_rounded, 2, 1)(total, 0 if lsb is None else lsb).astype(np.float64)
+    rounded = np.asarray(np.frompyfunc(_rounded, 2, 1)(total, 0 if lsb is None else lsb), np.float64)
     return np.where(np.isfinite(specials), rounded, specials)
 
 

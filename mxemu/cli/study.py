@@ -1,9 +1,9 @@
 """`mxemu study`."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from mxemu.cli.scheduler import scheduler_options
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
 from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
 from mxemu.studies.folder import FIGURE, REPORT, RESULTS, SETTINGS
-from mxemu.studies.multiword import LENGTHS, PAPER_ARCHS, PAPER_FMTS, Multiword
+from mxemu.studies.llm import Llm
+from mxemu.studies.multiword import LENGTHS, PAPER_ARCHS, PAPER_FMTS, PAPER_SETTINGS, Multiword
+from mxemu.studies.pretrained import locate
 from mxemu.studies.report import shown
 from mxemu.studies.run import run_study
 from mxemu.studies.solver import Solver
@@ -32,8 +34,8 @@ class _Count(click.IntRange):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if isinstance(value, str) and "e" in value.lower():
-            number = click.FLOAT.convert(value, param, ctx)
-            value = int(number) if math.isfinite(number) and number.is_integer() else value
+            with suppress(ValueError):
+                value = int(float(value)) if float(value).is_integer() else value
         return super().convert(value, param, ctx)
 
 
@@ -133,9 +135,8 @@ def accumulation(**options: Any) -> None:
 def multiword(**options: Any) -> None:
     """fp32 accuracy from several words of a narrow format."""
     given = {name: value for name, value in options.items() if value not in (None, ())}
-    recipe = {"max_k": LENGTHS[-1], "order": "by-word", "accumulate": ("inside",), "rounding": "rz"}
     if options["paper"]:
-        _run(Multiword, (PAPER_ARCHS, PAPER_FMTS), **recipe | given)
+        _run(Multiword, (PAPER_ARCHS, PAPER_FMTS), **PAPER_SETTINGS | given)
     else:
         _run(Multiword, **given)
 
@@ -159,6 +160,18 @@ def solver(**options: Any) -> None:
 def stencil(**options: Any) -> None:
     """Drift of a 2D Jacobi stencil written as matrix products."""
     _run(Stencil, **options)
+
+
+@_study_command(Llm)
+@click.option("--model", default=Llm.model, metavar="NAME", help="A Hugging Face name, or a local folder.")
+@click.option("--text", default=Llm.text, show_default=False, help="To run, continue and train on.")
+@_count_option("--new-tokens", 1, 10**6, Llm.new_tokens, "Tokens to generate greedily.")
+@_count_option("--steps", 0, 10**6, Llm.steps, "Training steps.")
+@click.option("--learning-rate", default=Llm.learning_rate, help="Of plain gradient descent.")
+def llm(model: str, **options: Any) -> None:
+    """A language model's layers, logits, greedy text and loss (needs the torch extra)."""
+    name, revision = locate(model)
+    _run(Llm, model=name, revision=revision, **options)
 
 
 def _run(

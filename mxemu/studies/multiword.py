@@ -17,6 +17,12 @@ from mxemu.studies.targets import baseline
 LENGTHS = [int(10 ** (1 + 5 * step / 19)) for step in range(20)]
 PAPER_ARCHS = ("mi100", "mi250", "mi300x", "v100", "a100", "b200")
 PAPER_FMTS = ("fp16", "bf16")
+PAPER_SETTINGS: dict[str, Any] = {
+    "max_k": LENGTHS[-1],
+    "order": "by-word",
+    "accumulate": ("inside",),
+    "rounding": "rz",
+}
 _EDGE = 10
 
 

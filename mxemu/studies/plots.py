@@ -86,7 +86,7 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
     return figure
 
 
-def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[Any, str]) -> None:
+def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[Any, Any]) -> None:
     curves = _curves(panel, list(looks))
     for rank, ((arch, variant), (x, y)) in enumerate(curves.items()):
         (colour, marker), dash = looks[arch], dashes.get(variant, "-")
@@ -151,7 +151,7 @@ def _marker_places(axes: Axes, x: Array, y: Array, share: float) -> tuple[tuple[
     return (to_x.inverted().transform(places), to_y.inverted().transform(heights)), lone
 
 
-def _add_legend(figure: Figure, looks: dict[str, Look], dashes: dict[Any, str]) -> None:
+def _add_legend(figure: Figure, looks: dict[str, Look], dashes: dict[Any, Any]) -> None:
     entries = [(_legend_name(arch), Line2D([], [], color=c, marker=m)) for arch, (c, m) in looks.items()]
     if len(dashes) > 1:
         entries += [(name, Line2D([], [], color="#666666", linestyle=dash)) for name, dash in dashes.items()]

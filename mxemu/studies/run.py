@@ -46,6 +46,8 @@ def run_study(
 
     done, total = sum(costs[index] for index in results), sum(costs)
     progress(done, total)
+    if scheduler is None and workers is None:
+        workers = study.default_workers
     with open_executor(scheduler, workers=workers) as executor:
         for (index, _), rows in run_tasks(partial(_measure, study), waiting, executor=executor):
             folder.save(index, rows)

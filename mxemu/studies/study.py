@@ -42,6 +42,8 @@ class Study(ABC, Generic[Point]):
     """For the report: what is computed, and what the columns mean."""
     default_archs: ClassVar[tuple[str, ...]] = ("cdna1", "cdna2", "cdna3", "volta", "ampere", "hopper")
     default_fmts: ClassVar[tuple[str, ...]] = ("tf32", "bf16", "fp16")
+    default_workers: ClassVar[int | None] = None
+    """Points to measure at once on one machine, if not one per CPU."""
 
     targets: tuple[Target, ...]
     seed: int = 0

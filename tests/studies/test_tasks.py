@@ -1,4 +1,5 @@
 import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
@@ -111,3 +112,12 @@ def test_workers_with_another_version_are_refused(cluster, monkeypatch):
     monkeypatch.setattr(mxemu, "__version__", "99.0")
     with pytest.raises(ClusterError, match=r"install mxemu 99\.0"), open_executor(cluster.scheduler_address):
         pass
+
+
+def test_an_address_that_does_not_answer_is_named(monkeypatch):
+    monkeypatch.setattr("mxemu.tasks._CONNECT_SECONDS", 0.2)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(ClusterError, match=f"answers at {address}"), open_executor(address):
+            pass

@@ -1,0 +1,66 @@
+"""Loads a causal language model from the Hugging Face hub or a folder, and runs none of its code."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mxemu.errors import InputError, import_extra
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    import_extra("torch", "torch")
+    transformers = import_extra("transformers", "torch")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except MemoryError:
+        raise
+    # The hub, the tokenizers and each weight format have exceptions of their own.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the language model {name!r}: {reason}") from error
+
+
+def locate(name: str) -> tuple[str, str]:
+    """A name that works from any directory, and what identifies the weights: a hash or a hub commit."""
+    if not os.path.isdir(name):
+        if os.path.exists(name) or name.startswith((".", os.sep, "~")):
+            raise InputError(f"{name} is not a folder; give a model's folder or its Hugging Face name")
+        with _loading(name) as transformers:
+            return name, Path(transformers.utils.cached_file(name, "config.json")).parent.name
+    if not Path(name, "config.json").is_file():
+        raise InputError(f"{name} has no config.json; write the model there with save_pretrained")
+    digest = hashlib.sha256()
+    for path in sorted(Path(name).iterdir()):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            with path.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return os.path.abspath(name), digest.hexdigest()
+
+
+def load_config(name: str) -> Any:
+    with _loading(name) as transformers:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name) as transformers:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, dtype: str) -> Any:
+    """The model with dropout off, and with attention as two plain matrix products."""
+    with _loading(name) as transformers:
+        model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(loaded["missing_keys"]):
+        raise InputError(f"{name} has no weights for {missing[0]}, which would be random in every run")
+    return model.eval()

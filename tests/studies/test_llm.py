@@ -1,0 +1,125 @@
+"""The llm study on a tiny random GPT-2 in a local folder."""
+
+import json
+import shutil
+
+import pytest
+
+import mxemu
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+WORDS = ["<unknown>", *(f"=<b>{number}" for number in range(1, 200))]
+TOKENS = torch.arange(1, 13)[None]
+TEXT = " ".join(WORDS[1:13])
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    sizes = {"vocab_size": len(WORDS), "n_positions": 32, "n_embd": 64, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, initializer_range=0.2, bos_token_id=None, eos_token_id=None)
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, WORDS[0]))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def llm(study, tiny):
+    def run(*more, model=tiny, **how):
+        return study("llm --new-tokens 8 --steps 2", "--model", model, "--text", TEXT, *more, **how)
+
+    return run
+
+
+def load(folder, dtype):
+    return transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def test_chips_with_one_rule_agree_exactly_and_others_by_a_rounding(llm, cell):
+    summary = json.loads(llm("--arch", "h100,b200,mi300x", "--fmt", "fp16", "--json").stdout)["summary"]
+    hopper, blackwell, cdna3 = summary
+    assert [blackwell[name] for name in ("last_layer", "logits", "first_differing_token")] == [0, 0, "none"]
+    assert blackwell["last_loss"] == hopper["last_loss"]
+    assert 0 < cdna3["last_layer"] < 8 * 2**-11
+    assert cell("value", arch="cdna3", measure="layer", index=2) == cdna3["last_layer"]
+
+
+def test_the_first_differing_token_is_where_generate_parts(llm, tiny, cell, tmp_path, folder):
+    coarse = mxemu.unit("h100", "bf16").replace(align_bits=3)
+    coarse.save(tmp_path / "coarse.json")
+    summary = json.loads(llm("--arch", "h100", "--arch", tmp_path / "coarse.json", "--json").stdout)[
+        "summary"
+    ]
+
+    model, texts, logits = load(tiny, torch.bfloat16), [], []
+    for arch in (coarse, "h100"):
+        with mxemu.torch.emulate(arch), torch.no_grad():
+            texts.append(model.generate(TOKENS, max_new_tokens=8, do_sample=False)[0, 12:].tolist())
+            logits.append(model(TOKENS).logits.double())
+    place, ours, theirs = next((i, x, y) for i, (x, y) in enumerate(zip(*texts, strict=True), 1) if x != y)
+    assert summary[1]["first_differing_token"] == f"{place}: {WORDS[ours]!r} for {WORDS[theirs]!r}"
+    assert cell("value", measure="logits", index=12) == (logits[0] - logits[1])[0, -1].abs().max()
+    assert "<b>" not in (folder / "report.html").read_text()
+    assert ",=<b>" not in (folder / "results.csv").read_text()
+
+
+def test_training_follows_plain_pytorch_to_the_formats_precision(llm, tiny, cell):
+    llm("--arch", "a100,mi300x", "--fmt", "tf32", "--learning-rate", 0.02)
+    model, losses = load(tiny, torch.float64), []
+    for _ in range(3):
+        losses.append(model(TOKENS, labels=TOKENS).loss)
+        gradients = torch.autograd.grad(losses[-1], list(model.parameters()))
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight.data -= 0.02 * gradient
+    assert losses[2] < 0.9 * losses[0]
+    for arch in ("ampere", "cdna3"):
+        for step, loss in enumerate(losses):
+            assert (
+                2**-20 < abs(cell("value", arch=arch, measure="loss", index=step) / loss.item() - 1) < 2**-7
+            )
+
+
+def test_a_cluster_changes_nothing(llm, folder, tmp_path, cluster):
+    llm()
+    llm("--scheduler", cluster.scheduler_address, output=tmp_path / "dask")
+    for name in ("results.csv", "settings.json", "report.html"):
+        assert (tmp_path / "dask" / name).read_bytes() == (folder / name).read_bytes()
+
+
+def test_changed_weights_are_another_setting(llm, tiny, tmp_path):
+    copy = shutil.copytree(tiny, tmp_path / "copy")
+    llm(model=copy)
+    load(tiny, torch.float16).save_pretrained(copy)
+    assert "revision was" in llm(model=copy, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--arch", "h100,sm_90"), "needs two architectures"),
+        (("--fmt", "fp8"), "not fp8"),
+        (("--text", ""), "at least 2 tokens"),
+        (("--new-tokens", 21), "exceed the model's 32 positions"),
+        (("--learning-rate", "nan"), "learning rate"),
+    ],
+)
+def test_bad_settings_are_named(llm, folder, arguments, message):
+    assert message in llm(*arguments, status=2).stderr
+    assert not folder.exists()
+
+
+def test_a_broken_model_is_named(llm, tiny, tmp_path):
+    assert "is not a folder" in llm(model=tmp_path / "gone", status=2).stderr
+    assert "has no config.json" in llm(model=tmp_path, status=2).stderr
+    copy = shutil.copytree(tiny, tmp_path / "copy")
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | {"n_layer": 3}))
+    assert "has no weights for" in llm(model=copy, status=2).stderr
+    (copy / "model.safetensors").write_bytes(b"cut short")
+    assert "cannot load the language model" in llm(model=copy, status=2).stderr
