@@ -41,6 +41,12 @@ class Format:
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Formats are compared by identity, so a copy or a pickle must be the table's own object."""
+        from mxemu.formats.table import format_named
+
+        return format_named, (self.name,)
+
     @cached_property
     def word_dtype(self) -> np.dtype[Any]:
         return np.dtype(f"u{self.dtype.itemsize}")

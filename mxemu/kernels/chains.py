@@ -65,7 +65,6 @@ def chain_tile(
     a: Array,
     b: Array,
     accumulators: Array,
-    wanted: Array,
     c_emin: int,
     rule: Record,
     carrier: Record,
@@ -78,8 +77,6 @@ def chain_tile(
     for t in range(a.shape[0]):
         for i in range(a.shape[1]):
             for j in range(b.shape[1]):
-                if not wanted[t, i, j]:
-                    continue
                 row, column = a[t, i], b[t, j]
                 total, emin = decode(accumulators[t, i, j], carrier), c_emin
                 for start in range(0, row.size, rule.step):

@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from mxemu.errors import InputError
 from mxemu.formats import FP16, Array
 from mxemu.kernels import general
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Operands, carrier_of, spans
-from mxemu.kernels.parallel import Checkpoint, available_cpus, run_all
+from mxemu.kernels.parallel import Checkpoint, never_cancelled, run_all
+from mxemu.kernels.simd import program as simd
+from mxemu.kernels.simd.driver import TILE_COLUMNS, TILE_ROWS
+from mxemu.kernels.simd.guard import has_simd_path
+from mxemu.tasks import available_cpus
 from mxemu.units.record import Unit
 
 Path = Literal["auto", "general", "simd"]
@@ -19,6 +25,10 @@ Path = Literal["auto", "general", "simd"]
 # Multiply-adds: below the first a thread costs more than it saves; the second is a tile's share.
 _WORTH_A_THREAD = 1 << 22
 _TILE_WORK = 1 << 27
+
+# A custom unit's SIMD path is compiled once the general kernel has used about as much time on it.
+_WORTH_COMPILING = 1 << 23
+_CALL_OVERHEAD = 1 << 14
 
 
 class _Tile(NamedTuple):
@@ -45,24 +55,50 @@ def multiply(
 
     d = np.empty(c.shape, carrier_of(unit).word_dtype)
     work = d.size * depth
-    threads = 1 if work < _WORTH_A_THREAD else min(threads or available_cpus(), work // _WORTH_A_THREAD * 2)
-
-    def compute(tile: _Tile, checkpoint: Checkpoint) -> None:
+    vectorised = _takes_simd_path(unit, work, path)
+    if vectorised and work < _WORTH_A_THREAD and d.ndim <= 3:
         with ieee_mode():
-            general.run(unit, tile.operands, tile.c, tile.d, unit.c_format.emin, None, checkpoint)
-
-    run_all(compute, _tiles(_Tile(operands, c, d), threads), threads)
+            simd.run(unit, operands, c, d, never_cancelled)
+    else:
+        _run_tiles(unit, _Tile(operands, c, d), vectorised, threads)
     if not half_result:
         return d
     values = d.view(np.float32)
     return np.where(np.isnan(values), np.uint16(unit.rule.nan), values.astype(np.float16).view(np.uint16))
 
 
+def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
+    if path == "auto" and unit.custom:
+        spent = _work_spent(unit)
+        spent[0] += work + _CALL_OVERHEAD
+        return spent[0] >= _WORTH_COMPILING and has_simd_path(unit)
+    if path == "simd" and not has_simd_path(unit):
+        raise InputError(f"{unit} has no SIMD path")
+    return path != "general"
+
+
+@lru_cache(maxsize=256)
+def _work_spent(unit: Unit) -> list[int]:
+    return [0]
+
+
+def _run_tiles(unit: Unit, whole: _Tile, vectorised: bool, threads: int | None) -> None:
+    run = simd.run if vectorised else general.run
+    shares = whole.d.size * whole.operands.a.shape[-1] // (_WORTH_A_THREAD >> (0 if vectorised else 6))
+    threads = min(threads or available_cpus(), 2 * shares) or 1
+
+    def compute(tile: _Tile, checkpoint: Checkpoint) -> None:
+        with ieee_mode():
+            run(unit, *tile, checkpoint)
+
+    run_all(compute, _tiles(whole, threads), threads)
+
+
 def _tiles(whole: _Tile, threads: int) -> Iterator[_Tile]:
     """Tiles with one batch axis. K is never split: its order decides the bits."""
     *_, rows, depth = whole.operands.a.shape
     columns = whole.d.shape[-1]
-    tile_rows, tile_columns = min(rows, 256), min(columns, 512)
+    tile_rows, tile_columns = min(rows, TILE_ROWS), min(columns, TILE_COLUMNS)
     budget = min(_TILE_WORK, -(-whole.d.size * depth // threads))
     if tile_rows * tile_columns * depth > budget and math.prod(whole.d.shape[:-2]) < threads:
         tile_rows = min(tile_rows, -(-rows // threads))

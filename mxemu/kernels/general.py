@@ -1,6 +1,5 @@
 """The general kernel: any input and any rule, in integers."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from mxemu.formats import FP16, FP32, UE8M0, Array
 from mxemu.kernels.chains import TERM, chain_tile, decode_operand
 from mxemu.kernels.operands import Operands, carrier_nan, carrier_of, spans
+from mxemu.kernels.parallel import Checkpoint
 from mxemu.kernels.softfloat import MODES, Record, as_record, layout
 from mxemu.kernels.steps import LIMBS
 from mxemu.units.record import Shape, Unit
@@ -37,7 +37,7 @@ _PROMOTER = Unit(
 )
 
 
-class _Parameters(NamedTuple):
+class Parameters(NamedTuple):
     rule: Record
     read_a: Record
     read_b: Record
@@ -45,7 +45,7 @@ class _Parameters(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _parameters(unit: Unit) -> _Parameters:
+def parameters(unit: Unit) -> Parameters:
     """A unit as the kernel reads it. A field that its rule lacks, or that is None, becomes 0."""
     rule, result = unit.rule, unit.d_format
     fields = rule.parameters()
@@ -76,19 +76,11 @@ def _parameters(unit: Unit) -> _Parameters:
         for name, fmt in (("a", unit.a_format), ("b", unit.b_format))
     )
     group_of = np.arange(rule.step, dtype=np.int64) // fields.get("group_run", 1) % fields.get("groups", 1)
-    return _Parameters(record, read_a, read_b, group_of)
+    return Parameters(record, read_a, read_b, group_of)
 
 
-def run(
-    unit: Unit,
-    operands: Operands,
-    c: Array,
-    d: Array,
-    c_emin: int,
-    wanted: Array | None,
-    checkpoint: Callable[[], None],
-) -> None:
-    """Set d[t, i, j] wherever it is wanted. c and d are carrier words; `checkpoint` is called often."""
+def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+    """Set d[t, i, j], words of the carrier as c is. `checkpoint` is called often."""
     count, rows, depth = operands.a.shape
     columns = d.shape[2]
     edges = min(rows, _TILE_EDGE) + min(columns, _TILE_EDGE)
@@ -96,49 +88,40 @@ def run(
     slab = max(_FACTORS_PER_CALL // edges // period, 1) * period
     batch = max(_FACTORS_PER_CALL // (edges * min(slab, depth + period)), 1)
     for tile in product(spans(count, batch), spans(rows, _TILE_EDGE), spans(columns, _TILE_EDGE)):
-        mask = np.ones(d[tile].shape, bool) if wanted is None else wanted[tile].astype(bool, order="C")
-        if not mask.any():
-            continue
         totals = c[tile].astype(np.int64, order="C")
         for ks in spans(depth, slab):
             checkpoint()
             part = operands.select(*tile, ks)
             if part.promotion:
-                _promote(unit, part, totals, mask)
+                _promote(unit, part, totals)
             else:
-                _chain(unit, part, totals, mask, c_emin if ks.start == 0 else unit.d_format.emin)
-        np.copyto(d[tile], totals, casting="unsafe", where=mask)
+                _chain(unit, part, totals, (unit.d_format if ks.start else unit.c_format).emin)
+        d[tile] = totals
 
 
-def _promote(unit: Unit, operands: Operands, totals: Array, wanted: Array) -> None:
+def _promote(unit: Unit, operands: Operands, totals: Array) -> None:
     assert operands.promotion is not None
     scale_a, scale_b, length = operands.promotion
     everything = slice(None)
     for index, ks in enumerate(spans(operands.a.shape[2], length)):
         piece = np.zeros_like(totals)
-        _chain(
-            unit, operands.select(everything, everything, everything, ks), piece, wanted, unit.d_format.emin
-        )
+        _chain(unit, operands.select(everything, everything, everything, ks), piece, unit.d_format.emin)
         with np.errstate(all="ignore"):
             factor = (scale_a[:, :, index, None] * scale_b[:, None, index, :]).view(np.uint32)
         singles = Operands(piece.reshape(-1, 1, 1), factor.reshape(-1, 1, 1))
-        _chain(_PROMOTER, singles, totals.reshape(-1, 1, 1), wanted.reshape(-1, 1, 1), FP32.emin)
+        _chain(_PROMOTER, singles, totals.reshape(-1, 1, 1), FP32.emin)
     totals[FP32.is_nan(totals)] = carrier_nan(unit)
 
 
-def _chain(unit: Unit, operands: Operands, accumulators: Array, wanted: Array, c_emin: int) -> None:
-    parameters = _parameters(unit)
+def _chain(unit: Unit, operands: Operands, accumulators: Array, c_emin: int) -> None:
+    rule, read_a, read_b, group_of = parameters(unit)
     scales = operands.scales
-    a = _factors(unit, operands.a, layout(unit.a_format), scales.a if scales else None, parameters.read_a)
-    b = _factors(
-        unit, operands.b.mT, layout(unit.b_format), scales.b.mT if scales else None, parameters.read_b
-    )
+    a = _factors(unit, operands.a, layout(unit.a_format), scales.a if scales else None, read_a)
+    b = _factors(unit, operands.b.mT, layout(unit.b_format), scales.b.mT if scales else None, read_b)
     terms, spare = np.empty((2, MAX_STEP + 1), TERM)
     limbs = np.empty(LIMBS, np.int64)
     carrier = layout(carrier_of(unit))
-    chain_tile(
-        a, b, accumulators, wanted, c_emin, parameters.rule, carrier, parameters.group_of, terms, spare, limbs
-    )
+    chain_tile(a, b, accumulators, c_emin, rule, carrier, group_of, terms, spare, limbs)
 
 
 def _factors(unit: Unit, words: Array, fmt: Record, scales: Array | None, reading: Record) -> Array:

@@ -16,7 +16,9 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 @cache
 def _source_digest() -> str:
+    # Kernels also freeze the numbering of roundings and rule families.
     sources = sorted((path for path in files(__package__).iterdir() if path.is_file()), key=str)
+    sources.append(files("mxemu.units") / "rules.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

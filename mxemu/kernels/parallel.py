@@ -1,6 +1,5 @@
 """Threads for independent tiles. They live for one call, so a fork leaves nothing behind."""
 
-import os
 from collections.abc import Callable, Iterable
 from threading import Event, Lock, Thread
 from typing import TypeVar
@@ -11,10 +10,6 @@ Checkpoint = Callable[[], None]
 
 class _Cancelled(Exception):
     """Another thread failed, or the user pressed Ctrl-C."""
-
-
-def available_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def never_cancelled() -> None:

@@ -29,7 +29,7 @@ def cast(x: Any, fmt: object, *, rounding: str = "rne", saturate: bool = False, 
     except (TypeError, ValueError) as error:
         raise InputError(f"seed must be None, an integer from 0 up or a Generator, not {seed!r}") from error
     words = round_to_words(array, target, "x", rounding=rounding, saturate=bool(saturate), random=random)
-    return like_inputs(np.require(words, requirements="CW").view(target.dtype), x)
+    return like_inputs(np.require(words, requirements=("C", "W")).view(target.dtype), x)
 
 
 def to_bits(x: Any) -> Any:

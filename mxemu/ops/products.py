@@ -10,9 +10,10 @@ from mxemu.formats import UE4M3, UE8M0, Array
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands, Scales
 from mxemu.ops.arrays import as_array, checked_threads, operand_words
+from mxemu.ops.distributed import any_dask_array, mfma_by_chunks
 from mxemu.ops.shapes import ProductShape, broadcast, common_batch, product_shape, refuse_oversized
 from mxemu.ops.tensors import like_inputs
-from mxemu.units.lookup import ArchLike, unit
+from mxemu.units.lookup import ArchLike, names_a_file, unit
 from mxemu.units.record import Unit
 
 _ZERO = bytes(8)
@@ -40,6 +41,9 @@ def mfma(
     have shapes [..., M, ceil(K / block)] and [..., ceil(K / block), N], and their dtype gives their
     format. `threads` defaults to every CPU that the process may use, and never changes a bit.
     """
+    if any_dask_array(a, b, c, scale_a, scale_b):
+        options = {"acc": acc, "instruction": instruction, "strict": strict, "threads": threads}
+        return mfma_by_chunks(mfma, a, b, c, fmt, arch, scale_a=scale_a, scale_b=scale_b, **options)
     left, right = as_array(a, "a"), as_array(b, "b")
     shape = product_shape(left.shape, right.shape)
     scales = _scale_arrays(scale_a, scale_b)
@@ -95,8 +99,10 @@ def choose_unit(
 ) -> Unit:
     """The unit for a call. Scales give their format by their dtype, and their block by their shape."""
     if scales is None:
-        named = type(arch) is type(fmt) is str and acc is None and instruction is None and "." not in arch
-        chosen = (named and _catalogued(arch, fmt)) or unit(arch, fmt, acc=acc, instruction=instruction)
+        chosen = None
+        if type(arch) is str and type(fmt) is str and acc is None and instruction is None:
+            chosen = _catalogued(arch, fmt)
+        chosen = chosen or unit(arch, fmt, acc=acc, instruction=instruction)
         if chosen.scaling:
             raise InputError(f"{chosen} needs scale_a and scale_b")
         return chosen
@@ -124,8 +130,7 @@ def choose_unit(
 @lru_cache(maxsize=256)
 def _catalogued(arch: str, fmt: str) -> Unit | None:
     """A shortcut for calls in a loop. A unit from a file is not kept, since the file can change."""
-    chosen = unit(arch, fmt)
-    return None if chosen.custom else chosen
+    return None if names_a_file(arch) else unit(arch, fmt)
 
 
 def _scale_arrays(scale_a: Any, scale_b: Any) -> tuple[Array, Array] | None:

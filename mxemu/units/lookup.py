@@ -34,7 +34,7 @@ def unit(
     if instruction is not None and not isinstance(instruction, str):
         raise InputTypeError(f"instruction is a name such as 'mma.sync', not {instruction!r}")
     scaling = _scaling(scale, scale_block)
-    if isinstance(arch, os.PathLike) or (isinstance(arch, str) and _names_a_file(arch)):
+    if isinstance(arch, os.PathLike) or (isinstance(arch, str) and names_a_file(arch)):
         arch = load_unit(arch)
     if isinstance(arch, Unit):
         return _confirm(arch, fmt, acc, instruction, scaling)
@@ -56,7 +56,7 @@ def format_pair(names: object, eight_bit: Pair | None = None) -> Pair:
     return format_named(names[0], eight_bit), format_named(names[1], eight_bit)
 
 
-def _names_a_file(name: str) -> bool:
+def names_a_file(name: str) -> bool:
     try:
         architecture_named(name)
     except InputError:

@@ -1,0 +1,39 @@
+"""Timing, and the record of a measurement."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+Call = Callable[[], object]
+
+
+class Measurement(NamedTuple):
+    table: str
+    work: str
+    unit: str
+    value: float
+    relative_to: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def misses_target(self) -> bool:
+        too_high = self.at_most is not None and self.value > self.at_most
+        return too_high or (self.at_least is not None and self.value < self.at_least)
+
+
+def best_times(*calls: Call, repeats: int) -> list[float]:
+    """Each call's shortest time. The calls take turns, so that a slow spell of the machine hits all alike."""
+    best = [float("inf")] * len(calls)
+    for _ in range(repeats):
+        for index, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def time_ratio(call: Call, baseline: Call, *, repeats: int) -> float:
+    """The first round also compiles, so there is one more than `repeats`."""
+    measured, base = best_times(call, baseline, repeats=repeats + 1)
+    return measured / base

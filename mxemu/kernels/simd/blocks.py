@@ -1,0 +1,125 @@
+"""A block is the accumulators of one panel of a by one panel of b, laid out [row][lane]."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from mxemu.formats import FP64, Format
+from mxemu.kernels.simd.floats import is_finite
+from mxemu.kernels.simd.guard import accumulator_window, has_guarded_form
+from mxemu.kernels.simd.ir import BOOL, F32, F64, I16, I32, I64, Function, Type, Value, Variable, where
+from mxemu.kernels.simd.panels import EXPONENTS, SCALES, VALUES, WILD
+from mxemu.kernels.simd.steps import Factors, Step, factor_type
+from mxemu.units.rules import Rule
+
+
+class Chain(NamedTuple):
+    """All that a block's code depends on. Units that differ only in their operands' formats share it."""
+
+    rule: Rule
+    c_format: Format
+    d_format: Format
+    scale_block: int
+    """0 without scales."""
+    stride: int
+    """How many k a row takes between loading and storing its accumulators: a whole number of steps."""
+    lanes: int
+    paired: bool
+    """Whether each lane has its own row of a, as in independent dot products."""
+
+    @property
+    def carrier(self) -> Type:
+        return F64 if self.d_format is FP64 else F32
+
+
+def block_source(chain: Chain) -> str:
+    """A function (block, rows, a's panel, b's panel, depth, whether k starts at 0) that advances a block."""
+    code = _BlockCode(chain)
+    alive, tame = code.inspect()
+    if has_guarded_form(chain.rule, chain.d_format):
+        with code.function.when(alive & tame):
+            code.advance(guarded=True)
+        alive = alive & ~tame
+    with code.function.when(alive):
+        code.advance(guarded=False)
+    return code.function.source()
+
+
+class _BlockCode:
+    def __init__(self, chain: Chain) -> None:
+        self.chain, self.function = chain, Function(6)
+        self.block, self.rows, self.a, self.b, self.depth, self.opens_chain = self.function.arguments
+
+    def _row(self, row: Value) -> Value:
+        return self.block + row * (self.chain.lanes * self.chain.carrier.size)
+
+    def inspect(self) -> tuple[Value, Value]:
+        """Whether some accumulator is not yet NaN, and whether the guard holds."""
+        chain, function = self.chain, self.function
+        smallest, largest = accumulator_window(chain.rule)
+        alive, wild = (Variable(function.constant(0, BOOL, chain.lanes)) for _ in range(2))
+        for row in function.range(self.rows):
+            c = self._row(row).load(chain.carrier, chain.lanes)
+            alive.set(alive.get() | c.equals(c))
+            too_small, too_large = (abs(c) < smallest) & (abs(c) > 0), (abs(c) > largest) & is_finite(c)
+            wild.set(wild.get() | too_small | too_large)
+        tame = ~wild.get().any()
+        for offset in (WILD, SCALES + WILD) if chain.scale_block else (WILD,):
+            tame = tame & ((self.a + offset).load(I64) | (self.b + offset).load(I64)).equals(0)
+        return alive.get().any(), tame
+
+    def advance(self, *, guarded: bool) -> None:
+        chain, function = self.chain, self.function
+        real, step = factor_type(chain.rule, chain.d_format, guarded), chain.rule.step
+        # Rows are the inner loop, because a row's steps wait for each other and its neighbours' do not.
+        for start in function.range(self.depth, chain.stride):
+            offsets = range(0, chain.stride, step)
+            columns = [self._factors(self.b, start + offset, None, real) for offset in offsets]
+            if real != chain.carrier or chain.scale_block:
+                columns = [_read_now(factors, step) for factors in columns]
+            for row in function.range(self.rows):
+                c = self._row(row).load(chain.carrier, chain.lanes)
+                for offset, b in zip(offsets, columns, strict=True):
+                    a = self._factors(self.a, start + offset, None if chain.paired else row, real)
+                    c = Step(chain.rule, chain.d_format, guarded, a, b).result(
+                        c, self._c_emin(start + offset)
+                    )
+                self._row(row).store(c)
+
+    def _c_emin(self, k: Value) -> Value | int:
+        given, later = self.chain.c_format.emin, self.chain.d_format.emin
+        if given == later:
+            return given
+        return where(k < self.opens_chain, self.function.constant(given, I32), later)
+
+    def _factors(self, panel: Value, start: Value, row: Value | None, real: Type) -> Factors:
+        """All of a panel's lanes from k = start on, or one row's scalars."""
+        chain = self.chain
+
+        def read(part: int, element: Type, first: Value, k: int = 0) -> Value:
+            index = first * chain.lanes if row is None else first * chain.lanes + row
+            address = panel + index * element.size + (part + k * chain.lanes * element.size)
+            return address.load(element, chain.lanes if row is None else 1)
+
+        # Every k of a run lies in one scale block.
+        run = math.gcd(chain.rule.step, chain.scale_block)
+
+        @cache
+        def scale(part: int, element: Type, run_index: int) -> Value:
+            return read(SCALES + part, element, (start + run_index * run) // chain.scale_block)
+
+        def value(k: int) -> Value:
+            own = read(VALUES, chain.carrier, start, k).to(real)
+            return own * scale(VALUES, F32, k // run).to(real) if chain.scale_block else own
+
+        def exponent(k: int) -> Value:
+            own = read(EXPONENTS, I16, start, k)
+            return own + scale(EXPONENTS, I16, k // run) if chain.scale_block else own
+
+        return Factors(value, exponent)
+
+
+def _read_now(factors: Factors, count: int) -> Factors:
+    """Convert and scale once, for all the rows to come."""
+    values, exponents = ([read(k) for k in range(count)] for read in factors)
+    return Factors(values.__getitem__, exponents.__getitem__)

@@ -1,0 +1,88 @@
+"""Exponents, roundings and error-free sums on vectors of floats."""
+
+import math
+
+from mxemu.kernels.simd.ir import F32, I32, INTEGERS, Operand, Type, Value, intrinsic, maximum, minimum, where
+
+ABSENT = -5000
+"""The exponent of a zero. Four of them add up within 16 bits, and one outweighs any three others."""
+
+_TO_INTEGER = {"rne": "rint", "rna": "round", "rz": "trunc", "ru": "ceil", "rd": "floor"}
+
+
+def _bias(real: Type) -> int:
+    return 127 if real == F32 else 1023
+
+
+def is_finite(x: Value) -> Value:
+    return abs(x) < math.inf
+
+
+def binade(x: Value) -> Value:
+    """floor(log2 |x|) of a normal number. Zeros and subnormals give emin - 1; Inf and NaN emax + 1."""
+    return (abs(x).bits() >> x.type.fraction_bits).to(I32) - _bias(x.type)
+
+
+def exponent_of(x: Value, emin: Operand) -> Value:
+    return where(x.equals(0), ABSENT, maximum(binade(x), emin))
+
+
+def power_of_two(exponent: Value, real: Type) -> Value:
+    """2^exponent, which must be a normal number."""
+    field = (exponent + _bias(real)).to(INTEGERS[real.bits], signed=False)
+    return (field << real.fraction_bits).as_float()
+
+
+def with_sign_of(x: Value, magnitude: float) -> Value:
+    return intrinsic("copysign", magnitude, x)
+
+
+def round_to_integer(x: Value, rounding: str) -> Value:
+    return intrinsic(_TO_INTEGER[rounding], x)
+
+
+def round_normal(x: Value, bits: int, rounding: str) -> Value:
+    """A finite x with `bits` fraction bits, in an unbounded exponent range."""
+    lost = x.type.fraction_bits - bits
+    if lost <= 0:
+        return x
+    word, mask = x.bits(), (1 << lost) - 1
+    # A carry out of the fraction lands in the exponent, which is just what rounding up needs.
+    if rounding == "rne":
+        word = word + (word >> lost & 1) + (mask >> 1)
+    elif rounding == "rna":
+        word = word + (1 << lost - 1)
+    elif rounding != "rz":
+        word = where(x < 0 if rounding == "rd" else x > 0, word + mask, word)
+    return (word & ~mask).as_float()
+
+
+def round_gradually(x: Value, bits: int, rounding: str, emin: int) -> Value:
+    """Any x with `bits` fraction bits, and fewer below 2^emin."""
+    fraction, bias = x.type.fraction_bits, _bias(x.type)
+    leading = (x.bits() & (2 * bias + 1) << fraction).as_float()
+    # The upper limit matters only to Inf and NaN, which any finite unit leaves as they are.
+    unit = minimum(maximum(leading, 2.0**emin), 2.0 ** (bias - 1)) * 2.0**-bits
+    inverse = ((2 * bias << fraction) - unit.bits()).as_float()
+    return round_to_integer(x * inverse, rounding) * unit
+
+
+def two_sum(x: Value, y: Value) -> tuple[Value, Value]:
+    """The rounded sum and its error (Knuth)."""
+    total = x + y
+    y_part = total - x
+    return total, (x - (total - y_part)) + (y - y_part)
+
+
+def round_to_odd(total: Value, error: Value) -> Value:
+    """total + error, cut toward zero with a sticky last bit, so that a later rounding is the only one."""
+    word = total.bits()
+    toward_zero = word - ((word ^ error.bits()) >> word.type.bits - 1)
+    return where(error.equals(0), word, toward_zero | 1).as_float()
+
+
+def three_sum(x: Value, y: Value, z: Value) -> tuple[Value, Value]:
+    """Two numbers whose sum rounds as x + y + z does (Boldo and Melquiond, 2008)."""
+    pair, pair_error = two_sum(x, y)
+    total, total_error = two_sum(pair, z)
+    return total, round_to_odd(*two_sum(pair_error, total_error))

@@ -1,0 +1,277 @@
+"""A small language for LLVM IR: arithmetic on a `Value` emits the instruction, and returns its result.
+
+Scalars and Python numbers spread to the lanes of the other operand. Nothing is marked fast-math, so
+every floating-point operation is IEEE's. Addresses are plain 64-bit integers.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+
+class Type(NamedTuple):
+    name: str
+    bits: int
+    fraction_bits: int = 0
+    """0 for integers."""
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8
+
+
+BOOL, I8, I16, I32, I64 = (Type(f"i{bits}", bits) for bits in (1, 8, 16, 32, 64))
+F32, F64 = Type("float", 32, 23), Type("double", 64, 52)
+INTEGERS = {integer.bits: integer for integer in (I8, I16, I32, I64)}
+
+
+def _spelled(element: Type, lanes: int) -> str:
+    return element.name if lanes == 1 else f"<{lanes} x {element.name}>"
+
+
+class Value:
+    def __init__(self, function: "Function", type: Type, lanes: int, name: str) -> None:
+        self.function, self.type, self.lanes, self.name = function, type, lanes, name
+
+    def __str__(self) -> str:
+        return f"{_spelled(self.type, self.lanes)} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is known only at run time; use `where` or `Function.when`")
+
+    def spread(self, lanes: int) -> "Value":
+        if lanes == self.lanes:
+            return self
+        vector, emit = _spelled(self.type, lanes), self.function.emit
+        first = emit(self.type, lanes, f"insertelement {vector} poison, {self}, i32 0")
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return emit(self.type, lanes, f"shufflevector {first}, {vector} poison, {mask}")
+
+    def _binary(self, other: "Operand", integer: str, real: str = "", result: Type | None = None) -> "Value":
+        x, y = _matched(self, other)
+        operation = real if x.type.fraction_bits else integer
+        return self.function.emit(result or x.type, x.lanes, f"{operation} {x}, {y.name}")
+
+    def __add__(self, other: "Operand") -> "Value":
+        return self._binary(other, "add", "fadd")
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return self._binary(other, "sub", "fsub")
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.like(other) - self
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return self._binary(other, "mul", "fmul")
+
+    def __floordiv__(self, other: "Operand") -> "Value":
+        """Of integers that are not negative."""
+        return self._binary(other, "udiv")
+
+    def __and__(self, other: "Operand") -> "Value":
+        return self._binary(other, "and")
+
+    def __or__(self, other: "Operand") -> "Value":
+        return self._binary(other, "or")
+
+    def __xor__(self, other: "Operand") -> "Value":
+        return self._binary(other, "xor")
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __lshift__(self, other: "Operand") -> "Value":
+        return self._binary(other, "shl")
+
+    def __rshift__(self, other: "Operand") -> "Value":
+        """A logical shift."""
+        return self._binary(other, "lshr")
+
+    def __lt__(self, other: "Operand") -> "Value":
+        return self._binary(other, "icmp slt", "fcmp olt", BOOL)
+
+    def __gt__(self, other: "Operand") -> "Value":
+        return self._binary(other, "icmp sgt", "fcmp ogt", BOOL)
+
+    def equals(self, other: "Operand") -> "Value":
+        return self._binary(other, "icmp eq", "fcmp oeq", BOOL)
+
+    def __abs__(self) -> "Value":
+        return intrinsic("fabs", self) if self.type.fraction_bits else maximum(self, 0 - self)
+
+    def like(self, number: float) -> "Value":
+        """A constant of this value's type and lanes."""
+        return self.function.constant(number, self.type, self.lanes)
+
+    def _cast(self, operation: str, target: Type) -> "Value":
+        if target == self.type:
+            return self
+        return self.function.emit(target, self.lanes, f"{operation} {self} to {_spelled(target, self.lanes)}")
+
+    def to(self, target: Type, *, signed: bool = True) -> "Value":
+        """The same number in another type. Floats become integers toward zero, and must fit."""
+        widens = target.bits > self.type.bits
+        if self.type.fraction_bits:
+            return self._cast(
+                ("fpext" if widens else "fptrunc") if target.fraction_bits else "fptosi", target
+            )
+        if target.fraction_bits:
+            return self._cast("sitofp", target)
+        return self._cast(("sext" if signed else "zext") if widens else "trunc", target)
+
+    def bits(self) -> "Value":
+        return self._cast("bitcast", INTEGERS[self.type.bits])
+
+    def as_float(self) -> "Value":
+        return self._cast("bitcast", F32 if self.type == I32 else F64)
+
+    def any(self) -> "Value":
+        """Whether some lane is true."""
+        return self.function.call_named(f"llvm.vector.reduce.or.v{self.lanes}i1", BOOL, 1, self)
+
+    def _pointer(self) -> "Value":
+        return self._cast("inttoptr", Type("ptr", 64))
+
+    def load(self, element: Type, lanes: int = 1) -> "Value":
+        """What lies at this address, which need not be aligned."""
+        return self.function.emit(
+            element, lanes, f"load {_spelled(element, lanes)}, {self._pointer()}, align 1"
+        )
+
+    def store(self, value: "Value") -> None:
+        self.function.write(f"store {value}, {self._pointer()}, align 1")
+
+    def clear(self, size: "Value") -> None:
+        self._on_memory("memset.p0.i64", self.function.constant(0, I8), size)
+
+    def copy_from(self, source: "Value", size: "Value") -> None:
+        self._on_memory("memcpy.p0.p0.i64", source._pointer(), size)
+
+    def _on_memory(self, operation: str, source: "Value", size: "Value") -> None:
+        not_volatile = self.function.constant(0, BOOL)
+        self.function.call_named(f"llvm.{operation}", None, 1, self._pointer(), source, size, not_volatile)
+
+    def call(self, *arguments: "Value") -> "Value":
+        """Call the `Function` at this address."""
+        listed = ", ".join(map(str, arguments))
+        return self.function.emit(I64, 1, f"call i64 {self._pointer().name}({listed})")
+
+
+Operand = Value | float
+
+
+def _matched(*operands: Operand) -> list[Value]:
+    values = [x for x in operands if isinstance(x, Value)]
+    model = max(values, key=lambda value: value.lanes)
+    return [x.spread(model.lanes) if isinstance(x, Value) else model.like(x) for x in operands]
+
+
+def intrinsic(name: str, *operands: Operand) -> Value:
+    """One of LLVM's functions whose operands and result share a type."""
+    values = _matched(*operands)
+    element, lanes = values[0].type, values[0].lanes
+    suffix = f"v{lanes}" * (lanes > 1) + f"{'f' if element.fraction_bits else 'i'}{element.bits}"
+    return values[0].function.call_named(f"llvm.{name}.{suffix}", element, lanes, *values)
+
+
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
+    x, y = _matched(yes, no)
+    lanes = max(condition.lanes, x.lanes)
+    return x.function.emit(x.type, lanes, f"select {condition}, {x.spread(lanes)}, {y.spread(lanes)}")
+
+
+def maximum(x: Value, y: Operand) -> Value:
+    """For floats, y where either is NaN."""
+    return where(x > y, x, y)
+
+
+def minimum(x: Value, y: Operand) -> Value:
+    return where(x < y, x, y)
+
+
+class Variable:
+    """A value that a loop can change."""
+
+    def __init__(self, initial: Value) -> None:
+        self._initial = initial
+        self._slot = initial.function.stack_slot(_spelled(initial.type, initial.lanes))
+        self.set(initial)
+
+    def get(self) -> Value:
+        element, lanes = self._initial.type, self._initial.lanes
+        return self._initial.function.emit(
+            element, lanes, f"load {_spelled(element, lanes)}, ptr {self._slot}"
+        )
+
+    def set(self, value: Value) -> None:
+        value.function.write(f"store {value}, ptr {self._slot}")
+
+
+class Function:
+    """A function named `main` from 64-bit integers to one."""
+
+    def __init__(self, arguments: int) -> None:
+        self._numbers = count()
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self.arguments = [Value(self, I64, 1, f"%argument{i}") for i in range(arguments)]
+
+    def source(self, result: Value | None = None) -> str:
+        header = f"define i64 @main({', '.join(map(str, self.arguments))}) nounwind {{"
+        body = [*self._slots, *self._lines, f"ret {self.constant(0) if result is None else result}"]
+        return "\n".join([*self._declarations.values(), header, *body, "}"])
+
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def emit(self, element: Type, lanes: int, instruction: str) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self.write(f"{name} = {instruction}")
+        return Value(self, element, lanes, name)
+
+    def constant(self, number: float, element: Type = I64, lanes: int = 1) -> Value:
+        if element.fraction_bits:
+            text = "0x" + struct.pack(">d", number).hex()
+        else:
+            half = 1 << (element.bits - 1)
+            text = str((int(number) + half) % (2 * half) - half)
+        return Value(self, element, lanes, text if lanes == 1 else f"splat ({element.name} {text})")
+
+    def stack_slot(self, spelled_type: str) -> str:
+        name = f"%slot{next(self._numbers)}"
+        self._slots.append(f"{name} = alloca {spelled_type}")
+        return name
+
+    def call_named(self, name: str, element: Type | None, lanes: int, *arguments: Value) -> Value:
+        result = _spelled(element, lanes) if element else "void"
+        types = ", ".join(_spelled(x.type, x.lanes) for x in arguments)
+        self._declarations[name] = f"declare {result} @{name}({types})"
+        call = f"call {result} @{name}({', '.join(map(str, arguments))})"
+        if element:
+            return self.emit(element, lanes, call)
+        self.write(call)
+        return self.constant(0)
+
+    @contextmanager
+    def when(self, condition: Value, then_go_to: str | None = None) -> Iterator[None]:
+        number = next(self._numbers)
+        self.write(f"br {condition}, label %then{number}, label %after{number}\nthen{number}:")
+        yield
+        self.write(f"br label %{then_go_to or f'after{number}'}\nafter{number}:")
+
+    def range(self, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+        """A run-time loop from 0. The body of the Python `for` runs once, to write the loop's body."""
+        counter, label = Variable(self.constant(0)), f"loop{next(self._numbers)}"
+        self.write(f"br label %{label}\n{label}:")
+        index = counter.get()
+        with self.when(index < stop, then_go_to=label):
+            yield index
+            counter.set(index + step)
+
+    def spans(self, stop: Value, length: Value | int) -> Iterator[tuple[Value, Value]]:
+        """A run-time loop over the start and the size of each run of `length`."""
+        for start in self.range(stop, length):
+            yield start, minimum(stop - start, length)
