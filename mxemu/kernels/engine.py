@@ -29,6 +29,7 @@ _TILE_WORK = 1 << 27
 # A custom unit's SIMD path is compiled once the general kernel has used about as much time on it.
 _WORTH_COMPILING = 1 << 23
 _CALL_OVERHEAD = 1 << 14
+_FIRST_UNITS = 4
 
 
 class _Tile(NamedTuple):
@@ -79,7 +80,8 @@ def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
 
 @lru_cache(maxsize=256)
 def _work_spent(unit: Unit) -> list[int]:
-    return [0]
+    # The general kernel may have to be compiled too, which takes far longer than a few units do.
+    return [_WORTH_COMPILING if _work_spent.cache_info().misses <= _FIRST_UNITS else 0]
 
 
 def _run_tiles(unit: Unit, whole: _Tile, vectorised: bool, threads: int | None) -> None:
