@@ -11,7 +11,7 @@ import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.kernels.general import _parameters as parameters
+from mxemu.kernels.general import parameters
 from mxemu.kernels.softfloat import MODES
 from mxemu.probes.cases import Signature
 from mxemu.units.record import Shape, Unit

@@ -84,7 +84,6 @@ class Trial:
             np.empty((2, MAX_STEP + 1), TERM),
             np.empty(LIMBS, np.int64),
             np.empty((1, 1, 1), np.int64),
-            np.ones((1, 1, 1), bool),
             np.empty((0, 0), np.int64),
             np.arange(len(rows)),
         )
@@ -132,7 +131,7 @@ def _try_rules(
     a, b, c, d = words
     formats, readings, needed, c_emin = inputs
     rules, runs, lengths, group_of = models
-    factors, terms, limbs, total, wanted, no_scales, alive = scratch
+    factors, terms, limbs, total, no_scales, alive = scratch
     by_model, by_case = result
     count = alive.size
     for position, i in enumerate(picks):
@@ -150,7 +149,7 @@ def _try_rules(
             column = factors[1, rule.flush_b, 0, :length].reshape(1, 1, length)
             total[0, 0, 0] = c[i]
             groups = group_of[rule.groups, runs[j]]
-            chain_tile(row, column, total, wanted, c_emin, rule, carrier, groups, terms[0], terms[1], limbs)
+            chain_tile(row, column, total, c_emin, rule, carrier, groups, terms[0], terms[1], limbs)
             loss = _loss(total[0, 0, 0], d[i], carrier)
             by_model[j] += loss
             by_case[position] += loss
