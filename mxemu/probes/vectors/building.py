@@ -78,7 +78,7 @@ def _subnormal_sites(
 
 def _operands(draft: Draft, signature: Signature) -> tuple[dict[int, _Pair], list[_Pair]]:
     """The words of a and b at each k that has a product, and of both scales in each block."""
-    if max(draft.products, default=0) >= signature.k:
+    if not all(0 <= k < signature.k for k in draft.products):
         raise UnrepresentableError
     if signature.scaling is None:
         return _pairs(draft.products, signature, 0), []

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from mxemu.formats import Format
-from mxemu.probes.vectors.record import Claim, Draft, Factors, Match, either, feature
+from mxemu.probes.vectors.record import Claim, Draft, Factors, Match, either, feature, first_left
 from mxemu.probes.vectors.space import Space
 from mxemu.probes.vectors.subnormals import OUT_OF_REACH
 from mxemu.probes.vectors.words import ONE, THREE_HALVES, ZERO, Value, Word, least_exponent, two
 
 ZEROS = ("+0", "-0")
+_UNDERFLOWS = (*ZEROS, "not zero")
 _SIGN_OF_ZERO = either(0.0, "+0", -0.0, "-0")
 NAN_KINDS = ("all ones", "negative quiet", "positive quiet", "payload kept", "another NaN", "not NaN")
 
@@ -39,15 +40,23 @@ def zero_cancellation(space: Space) -> Iterator[Draft]:
 @feature(
     "zero-underflow",
     "A negative sum that underflows",
-    (*ZEROS, "not zero"),
-    why="""The last product is minus a quarter of the smallest subnormal result, and c = 0. IEEE 754 keeps the
-    sign of such a sum. It is the last so that no later step adds +0 to it. Rounded down, it is not zero.""",
+    _UNDERFLOWS,
+    why="""The sum is at most a quarter of the smallest subnormal result, and negative. IEEE 754 keeps its
+    sign; rounded down, it is not zero. It is the last product, so that no later step adds +0 to it; or it is
+    spread over all products with c = -0, so that no partial sum is +0.""",
     impossible="no product lies below the result format's smallest subnormal",
+    settle=first_left,
 )
 def zero_underflow(space: Space) -> Iterator[Draft]:
-    least = two(least_exponent(space.d))
-    claims = [*_SIGN_OF_ZERO, Claim(Match.ELSE, ("not zero",))]
-    yield Draft("last", {space.k - 1: -least / 4}, ZERO, claims)
+    quarter = two(least_exponent(space.d) - 2)
+    claims = [
+        Claim(0.0, _UNDERFLOWS, "no sign kept"),
+        Claim(-0.0, _UNDERFLOWS[1:], "sign kept"),
+        Claim(Match.ELSE, _UNDERFLOWS[2:]),
+    ]
+    yield Draft("last", {space.k - 1: -quarter}, ZERO, claims)
+    share = quarter / (1 << (space.k - 1).bit_length())
+    yield Draft("all", dict.fromkeys(range(space.k), -share), -0.0, claims)
 
 
 @feature(

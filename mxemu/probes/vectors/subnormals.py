@@ -65,17 +65,17 @@ def subnormal_c(space: Space) -> Iterator[Draft]:
     "subnormal-product",
     "Subnormal products",
     FATES,
-    why="""With N the smallest normal result, a product N/2 joins c = N, so that only the product is
+    why="""With N the smallest normal result, a product N/2 joins a term N, so that only the product is
     subnormal: d is 1.5 N, or N if the product is flushed.""",
     impossible=OUT_OF_REACH,
 )
 def subnormal_product(space: Space) -> Iterator[Draft]:
     normal = two(space.d.emin)
     claims = _fate(THREE_HALVES * normal, normal)
-    if space.c == space.d:
-        yield Draft("joined", {0: normal / 2}, normal, claims)
-    else:
+    if space.k > 1:
         yield Draft("joined", {0: normal, 1: normal / 2}, ZERO, claims)
+    else:
+        yield Draft("joined", {0: normal / 2}, normal, claims)
 
 
 @feature(

@@ -10,7 +10,7 @@ from string import ascii_uppercase
 from mxemu.errors import InputError
 from mxemu.formats import Format
 from mxemu.probes.cases import Signature
-from mxemu.probes.vectors.catalogue import FEATURES
+from mxemu.probes.vectors.catalogue import FEATURES, targeted
 from mxemu.probes.vectors.record import Match, Outcome, Vector
 from mxemu.probes.vectors.table import Reading, answers_by_name, feature_table
 from mxemu.probes.vectors.words import value_of, word_of
@@ -46,7 +46,7 @@ def render(
         if own := [vector for vector in vectors if vector.feature == name]:
             lines += ["", f"## {name}: {feature.title}", "", *textwrap.wrap(feature.derivation, 110), ""]
             lines += _vector_lines(own, words)
-    missing = FEATURES.keys() - {vector.feature for vector in vectors}
+    missing = FEATURES.keys() - {vector.feature for vector in targeted(signature)}
     lines += ["", "## No vector for these formats", ""]
     lines += [f"{name}: {feature.impossible}" for name, feature in FEATURES.items() if name in missing]
     return "\n".join(lines) + "\n"

@@ -125,10 +125,15 @@ def result_bits(space: Space) -> Iterator[Draft]:
 def two_and_tail(
     space: Space, label: object, sign: int, tail: Fraction, claims: list[Claim], needs: Needs
 ) -> Draft:
-    """sign * (1 + 1 + tail). The tail is part of c if c has the bits for it, and otherwise a product."""
+    """sign * (1 + 1 + tail), in the last step, so that no later one cuts the result again.
+
+    The tail is part of c if c has the bits for it, and otherwise a product.
+    """
+    last = space.k - 1
     if tail.denominator <= 1 << space.c.fraction_bits:
-        return Draft(label, {0: sign * ONE}, sign * (1 + tail), claims, needs)
-    return Draft(label, {0: sign * ONE, 1: sign * tail}, sign * ONE, claims, {**needs, **step_beyond(1)})
+        return Draft(label, {last: sign * ONE}, sign * (1 + tail), claims, needs)
+    products = {last - 1: sign * ONE, last: sign * tail}
+    return Draft(label, products, sign * ONE, claims, {**needs, **step_beyond(1)})
 
 
 @feature(

@@ -1,0 +1,130 @@
+"""No field of any rule is dead: the least change to it alters the bits of a committed vector."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from mxemu.errors import InputError
+from mxemu.formats import FP16, FP32
+from mxemu.probes.cases import Signature, emulate
+from mxemu.probes.suites import suite_cases
+from mxemu.units.architectures import all_units
+from mxemu.units.rules import FLUSH_SITES
+from tests.vectors.committed import read_sheet
+from tools.make_testvectors import SHEETS
+
+
+def kind(unit):
+    return unit.rule, unit.c_format, unit.d_format
+
+
+KINDS = {}
+for catalogued in all_units():
+    KINDS.setdefault(kind(catalogued), []).append(catalogued)
+
+
+def nearby(unit, name):
+    """One more and one less for a number; every other value for a switch or a mode."""
+    value, allowed = getattr(unit, name), unit.rule.allowed(name)
+    if name == "flush":
+        return [
+            tuple(other for other in FLUSH_SITES if (other in value) != (other == site))
+            for site in FLUSH_SITES
+        ]
+    if name == "nan":
+        return [value - 1, value + 1, value ^ unit.d_format.sign_mask]
+    if unit.rule.family == "grouped" and name in ("groups", "step"):
+        # The groups must divide the step, so the nearest values are not one away.
+        return [value // 2, value * 2]
+    if value is None:
+        return [{"carry_bits": 1, "c_cutoff": 48}[name]]
+    if type(value) is int:
+        return [value - 1, value + 1] + [None] * (allowed[0] is None)
+    return [other for other in allowed if other != value]
+
+
+def changes(unit):
+    """Each least change that a unit accepts, as (field, value, changed unit)."""
+    for name in unit.rule.parameters():
+        for value in nearby(unit, name):
+            with suppress(InputError):
+                yield name, value, unit.replace(**{name: value})
+
+
+def alters_a_vector(units, name, value):
+    for sheet in SHEETS:
+        _, cases, answers = read_sheet(sheet)
+        for unit in answers.keys() & set(units):
+            if np.any(emulate(unit.replace(**{name: value}), cases, path="general") != answers[unit]):
+                return True
+    return False
+
+
+def reaches_both_ends(units):
+    """Whether products can leave the range of an fp32 result."""
+    return any(
+        u.a_format.exponent_bits >= 8 or (u.scaling and u.scaling.format.name == "ue8m0") for u in units
+    )
+
+
+def exemption(units, name, value):
+    """Why no input can show this change, or None."""
+    unit, family = units[0], units[0].rule.family
+    toggled = set(value) ^ set(unit.flush) if name == "flush" else set()
+    if unit.d_format == FP32 and not reaches_both_ends(units):
+        if name in ("overflow", "product_overflow"):
+            return "products are below 2^32, too small to overflow or to round the largest c up"
+        if name in ("exponent_floor", "signed_zeros") or toggled == {"products"}:
+            return "products are multiples of 2^-48: none is subnormal, reaches a floor or underflows a sum"
+        if unit.c_format == FP16 and toggled == {"sums"}:
+            return "an fp16 c and the products are multiples of 2^-48, so no sum is subnormal in fp32"
+    if name == "exponent_floor" and unit.d_format == FP16 and all(u.a_format.bits <= 8 for u in units):
+        return "every term is a multiple of 2^-32, and the floor cuts nothing that large"
+    if family == "pairwise" and name == "order" and unit.step == 2:
+        return "two products have only one order"
+    return late_add_exemption(unit, name, value) if family == "late-add" else None
+
+
+def late_add_exemption(unit, name, value):
+    if name == "group_run" and unit.groups == 1:
+        return "one group holds every run"
+    if name == "groups" and value > unit.groups and unit.groups * unit.group_run == unit.step:
+        return "the step ends before a further group's first run"
+    if name == "group_bits" and value > unit.align_bits == unit.group_bits and unit.groups == 1:
+        return "the only group's sum already has no more bits"
+    if name == "sum_bits" and value > unit.sum_bits:
+        return (
+            "the products' sum has a 33rd bit only if it is under an eighth of 2^E; the total then keeps an "
+            "exponent of E - 1 or more, and its own floor to 31 bits removes that bit"
+        )
+    if name == "exponent_floor":
+        return "a floor of -125 or less cuts at 2^-157 or below, and so does the floor of a subnormal total"
+    return None
+
+
+EACH_KIND = pytest.mark.parametrize("units", KINDS.values(), ids=lambda units: str(units[0]))
+
+
+@EACH_KIND
+def test_every_change_of_a_field_alters_a_committed_answer_or_has_a_reason(units):
+    tried = [(name, value) for name, value, _ in changes(units[0])]
+    silent = [change for change in tried if not alters_a_vector(units, *change)]
+    assert silent == [change for change in tried if exemption(units, *change)]
+
+
+@EACH_KIND
+def test_every_field_that_can_change_is_changed(units):
+    rule = units[0].rule
+    variable = {name for name in rule.parameters() if rule.allowed(name)[0] != rule.allowed(name)[-1]}
+    assert {name for name, _, _ in changes(units[0])} == variable
+
+
+@EACH_KIND
+def test_random_cases_do_not_refute_an_exemption(units):
+    widest = max(units, key=lambda u: (u.a_format.exponent_bits + u.b_format.exponent_bits, u.shape.k))
+    cases = suite_cases(Signature.of(widest), 0, 0, 4500)
+    expected = emulate(widest, cases, path="general")
+    for name, value, changed in changes(widest):
+        if exemption(units, name, value):
+            assert np.array_equal(emulate(changed, cases, path="general"), expected), (name, value)
