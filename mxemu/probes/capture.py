@@ -101,7 +101,12 @@ class FullCapture(Capture):
 
 
 def header_fields(signature: Signature, labels: Labels, seed: int) -> dict[str, Any]:
-    return {**protocol.signature_fields(signature), **labels._asdict(), "suite": suites.VERSION, "seed": seed}
+    return {
+        **protocol.signature_fields(signature),
+        **labels._asdict(),
+        "suite": suites.VERSION,
+        "seed": int(seed),
+    }
 
 
 def parse_header(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,8 +169,8 @@ def record(
     progress: Progress | None = None,
 ) -> FullCapture:
     """Ask a runner, and write a full capture. One that exists is continued, or with `force` replaced."""
-    sizes = suites.chunk_sizes(suites.whole_number("the number of cases", cases, suites.MAX_CASES))
-    seed = suites.whole_number("the seed", seed, suites.MAX_SEED)
+    suites.check_suite(cases, seed)
+    sizes = suites.chunk_sizes(cases)
     words = runner.answer(signature, vectors)
     assert runner.labels is not None
     header, asked = header_fields(signature, runner.labels, seed), Chunk.of(vectors, words)

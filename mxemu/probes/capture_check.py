@@ -54,8 +54,7 @@ def part_count(capture: Capture) -> int:
 
 
 def check_part(capture: Capture, unit: Unit, part: int, *, threads: int | None = None) -> Check:
-    if Signature.of(unit)._replace(k=capture.signature.k) != capture.signature:
-        raise InputError(f"{capture.path} holds {describe(capture.signature)}, which {unit} does not take")
+    _require_formats(capture, unit)
     cases = capture.inputs(part - 1) if part else capture.vectors
     model = emulate(unit, cases, threads=threads)
     if part:
@@ -65,6 +64,29 @@ def check_part(capture: Capture, unit: Unit, part: int, *, threads: int | None =
     wrong = model[rows] != device
     exact, rows = len(rows) == cases.size, rows[wrong]
     return Check(part, cases.size, exact, rows, cases.select(rows), device[wrong], model[rows])
+
+
+def _require_formats(capture: Capture, unit: Unit) -> None:
+    if Signature.of(unit)._replace(k=capture.signature.k) != capture.signature:
+        raise InputError(f"{capture.path} holds {describe(capture.signature)}, which {unit} does not take")
+
+
+def model_for(
+    capture: Capture, arch: str | Unit | None = None, instruction: str | None = None
+) -> Unit | None:
+    """The unit to compare a capture with: as named, or else by its labels if the catalogue knows them."""
+    labels = result_labels(capture)
+    if isinstance(arch, Unit):
+        _require_formats(capture, arch)
+        return arch
+    if arch is None and instruction is None:
+        try:
+            return labels.unit()
+        except InputError:
+            return None
+    chip = architecture_named(arch or labels.arch).name
+    own = labels.instruction if chip == labels.arch else ""
+    return labels.unit_on(chip, instruction or own or None)
 
 
 def result_labels(capture: Capture) -> Labels:

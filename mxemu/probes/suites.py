@@ -50,6 +50,11 @@ def chunk_sizes(cases: int) -> list[int]:
     return [min(CHUNK_CASES, cases - start) for start in range(0, cases, CHUNK_CASES)]
 
 
+def check_suite(cases: int, seed: int) -> None:
+    whole_number("the number of cases", cases, MAX_CASES)
+    whole_number("the seed", seed, MAX_SEED)
+
+
 def whole_number(name: str, value: object, largest: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= largest:
         raise InputError(f"{name} must be an integer from 0 to {largest}, not {value!r}")
@@ -75,8 +80,7 @@ def codes_of(fmt: Format) -> Codes:
 
 
 def _generated(signature: Signature, seed: int, first: int, stride: int, count: int) -> Cases:
-    key = np.uint64(whole_number("the seed", seed, MAX_SEED))
-    count = whole_number("the number of cases", count, MAX_CASES)
+    check_suite(count, seed)
     a, b, k, c, d, scaling = signature
     scale, blocks = scaling.format if scaling else UE8M0, scale_count(signature)
     spec = Spec(codes_of(a), codes_of(b), codes_of(c), codes_of(d), codes_of(scale), int(k), blocks)
@@ -86,7 +90,7 @@ def _generated(signature: Signature, seed: int, first: int, stride: int, count: 
     scratch = np.empty((max(1, _SCRATCH_WORDS // ends[-1]), ends[-1]), np.int64)
     for start in range(0, count, len(scratch)):
         rows = scratch[: count - start]
-        generate(spec, key, first + start * stride, stride, np.empty(1, np.uint64), rows)
+        generate(spec, np.uint64(seed), first + start * stride, stride, np.empty(1, np.uint64), rows)
         for part, end in zip(parts, ends, strict=True):
             part[start : start + len(rows)] = rows[:, end - part.shape[1] : end]
     return Cases(parts[0], parts[1], parts[2].reshape(count), *parts[3:])

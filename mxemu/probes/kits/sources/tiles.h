@@ -1,0 +1,217 @@
+// From dot products to tiles and back, and the self-test of that packing.
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "instructions.h"
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the kit's files and registers are little-endian, and this host is not"
+#endif
+
+const Matrix INPUTS[] = {A, B, C, SCALE_A, SCALE_B};
+
+inline int word_bytes(const Operand &operand) { return (operand.codes.bits + 7) / 8; }
+
+// A memcpy of a fixed size is one move; that of a variable size is a call.
+inline void copy_word(void *to, const void *from, int bytes) {
+  if (bytes == 1) std::memcpy(to, from, 1);
+  else if (bytes == 2) std::memcpy(to, from, 2);
+  else if (bytes == 4) std::memcpy(to, from, 4);
+  else std::memcpy(to, from, 8);
+}
+
+// Dot products as the body of a request holds them: all of a, then of b, c and both scales.
+class Cases {
+ public:
+  size_t count;
+  std::string bytes;
+
+  Cases(const Instruction &in, size_t count) : count(count), in(in) {
+    bytes.resize(count * case_bytes(in));
+    for (Matrix which : INPUTS) start[which + 1] = start[which] + count * row_bytes(in, which);
+  }
+
+  static int length(const Instruction &in, Matrix which) { return which == C ? 1 : in.width(which); }
+
+  static size_t case_bytes(const Instruction &in) {
+    size_t total = 0;
+    for (Matrix which : INPUTS) total += row_bytes(in, which);
+    return total;
+  }
+
+  uint64_t get(Matrix which, size_t row, int j) const {
+    uint64_t word = 0;
+    copy_word(&word, &bytes[offset(which, row, j)], word_bytes(in.operands[which]));
+    return word;
+  }
+
+  void set(Matrix which, size_t row, int j, uint64_t word) {
+    copy_word(&bytes[offset(which, row, j)], &word, word_bytes(in.operands[which]));
+  }
+
+ private:
+  const Instruction &in;
+  size_t start[MATRIX_COUNT] = {};
+
+  static size_t row_bytes(const Instruction &in, Matrix which) {
+    return length(in, which) * word_bytes(in.operands[which]);
+  }
+
+  size_t offset(Matrix which, size_t row, int j) const {
+    return start[which] + (row * length(in, which) + j) * word_bytes(in.operands[which]);
+  }
+};
+
+struct Line {
+  size_t tile;
+  int block, i;  // a row of A, C and D, or a column of B
+};
+
+// Some tiles of one instruction, all zero at first.
+class Batch {
+ public:
+  Batch(const Instruction &in, size_t count) : in(in), count(count) {
+    for (int index = 0; index < MATRIX_COUNT; index++) {
+      Matrix which = (Matrix)index;
+      memory[which].resize(count * in.slots(which) * in.operands[which].slot_bits / 8);
+      for (int block = 0; block < in.blocks; block++)
+        for (int i = 0; i < in.height(which); i++)
+          for (int j = 0; j < in.width(which); j++) slots[which].push_back(slot_of(in, which, block, i, j));
+    }
+  }
+
+  void put(Matrix which, Line line, int j, uint64_t word) {
+    const Operand &operand = in.operands[which];
+    size_t bit = first_bit(which, line, j);
+    word <<= operand.shift + bit % 8;
+    if (operand.slot_bits < 8) memory[which][bit / 8] |= (char)word;
+    else copy_word(&memory[which][bit / 8], &word, operand.slot_bits / 8);
+  }
+
+  uint64_t result(Line line, int j) const {
+    uint64_t word = 0;
+    copy_word(&word, &memory[D][first_bit(D, line, j) / 8], word_bytes(in.operands[D]));
+    return word;
+  }
+
+  void run() {
+    Tiles tiles;
+    for (int which = 0; which < MATRIX_COUNT; which++) {
+      tiles.data[which] = &memory[which][0];
+      tiles.bytes[which] = memory[which].size();
+    }
+    run_tiles((int)(&in - INSTRUCTIONS), in.lanes, (int)count, tiles);
+  }
+
+ private:
+  const Instruction &in;
+  size_t count;
+  std::string memory[MATRIX_COUNT];
+  std::vector<int> slots[MATRIX_COUNT];
+
+  size_t first_bit(Matrix which, Line line, int j) const {
+    int slot = slots[which][(line.block * in.height(which) + line.i) * in.width(which) + j];
+    return (line.tile * in.slots(which) + slot) * in.operands[which].slot_bits;
+  }
+};
+
+// A case takes one row of A and one column of B. Where M > N, successive tiles use different rows.
+struct Seat {
+  Line row, column;
+
+  Seat(const Instruction &in, size_t number) {
+    size_t tile = number / in.n / in.blocks;
+    column = {tile, (int)(number / in.n % in.blocks), (int)(number % in.n)};
+    row = {tile, column.block, (int)((column.i + tile * in.n) % in.m)};
+  }
+};
+
+// The device's results, as the body of an answer.
+inline std::string ask(const Instruction &in, const Cases &cases) {
+  const int size = word_bytes(in.operands[D]);
+  std::string results(cases.count * size, '\0');
+  for (size_t first = 0; first < cases.count; first += CHUNK_CASES) {
+    size_t count = std::min<size_t>(CHUNK_CASES, cases.count - first);
+    Batch batch(in, Seat(in, count - 1).row.tile + 1);
+    for (size_t number = 0; number < count; number++) {
+      Seat seat(in, number);
+      batch.put(C, seat.row, seat.column.i, cases.get(C, first + number, 0));
+      for (Matrix which : {A, B, SCALE_A, SCALE_B})
+        for (int j = 0; j < in.width(which); j++)
+          batch.put(which, which == A || which == SCALE_A ? seat.row : seat.column, j,
+                    cases.get(which, first + number, j));
+    }
+    batch.run();
+    for (size_t number = 0; number < count; number++) {
+      Seat seat(in, number);
+      uint64_t word = batch.result(seat.row, seat.column.i);
+      copy_word(&results[(first + number) * size], &word, size);
+    }
+  }
+  return results;
+}
+
+inline uint64_t integer_word(const Codes &codes, int value) {
+  uint64_t size = value < 0 ? -value : value;
+  if (size == 0) return 0;
+  int exponent = 0;
+  while (size >> (exponent + 1)) exponent++;
+  uint64_t fraction = (size - (ONE << exponent)) << codes.fraction_bits >> exponent;
+  return with_sign(&codes, pack_word(&codes, exponent, fraction), value < 0);
+}
+
+// Small enough that every format holds it, and that every rule sums such values exactly.
+inline int test_value(Matrix which, Line line, int j) {
+  uint64_t random = mix(GOLDEN * (1 + which + 8 * (j + 64 * (line.i + 64 * (line.block + 16 * line.tile)))));
+  if (which == SCALE_A || which == SCALE_B) return 1 << random % 3;
+  return which == C ? (int)(random % 31) - 15 : (int)(random % 7) - 3;
+}
+
+inline int expected_value(const Instruction &in, Line row, int j) {
+  Line column = {row.tile, row.block, j};
+  int sum = test_value(C, row, j);
+  for (int k = 0; k < in.k; k++) {
+    int product = test_value(A, row, k) * test_value(B, column, k);
+    if (in.scale_block)
+      product *= test_value(SCALE_A, row, k / in.scale_block) * test_value(SCALE_B, column, k / in.scale_block);
+    sum += product;
+  }
+  return sum;
+}
+
+// Multiply whole tiles of small integers, and throw unless every element of every result is exact.
+inline void self_test(const Instruction &in) {
+  const size_t tiles = 2;
+  auto lines = [&](Matrix which) {
+    std::vector<Line> all;
+    for (size_t tile = 0; tile < tiles; tile++)
+      for (int block = 0; block < in.blocks; block++)
+        for (int i = 0; i < in.height(which); i++) all.push_back({tile, block, i});
+    return all;
+  };
+  Batch batch(in, tiles);
+  for (Matrix which : INPUTS)
+    for (Line line : lines(which))
+      for (int j = 0; j < in.width(which); j++)
+        batch.put(which, line, j, integer_word(in.operands[which].codes, test_value(which, line, j)));
+  batch.run();
+
+  const Codes &codes = in.operands[D].codes;
+  for (Line row : lines(D)) {
+    for (int j = 0; j < in.n; j++) {
+      int expected = expected_value(in, row, j);
+      uint64_t found = batch.result(row, j), word = integer_word(codes, expected);
+      if (found == word || (expected == 0 && found == codes.sign)) continue;
+      char text[200];
+      std::snprintf(text, sizeof text, "d[%d][%d] of block %d should be %d (0x%llx), and the device gave 0x%llx",
+                    row.i, j, row.block, expected, (unsigned long long)word, (unsigned long long)found);
+      throw std::runtime_error(std::string("the layout self-test of ") + in.name + " failed: " + text);
+    }
+  }
+}
