@@ -156,7 +156,7 @@ def _print_report(fit: Fit, workdir: Path, *, captured: bool) -> None:
     verdict = {
         "fit": f"a model of {describe(fit.signature)} gives the bits of all {counted}.",
         "no_model": f"no rule was found; the nearest misses {fit.mismatches:,} of {fit.cases:,} cases.",
-        "flaky": f"{fit.mismatches:,} of {fit.cases:,} cases got more than one answer.",
+        "flaky": f"the same inputs got different answers, in {fit.mismatches:,} of {fit.cases:,} cases.",
     }[fit.status]
     click.echo(f"{fit.status}: {verdict}\n{_ORIGINS[fit.origin]}")
     written = [workdir / UNIT_FILE] * (fit.unit is not None) + [workdir / REPORT_FILE]

@@ -25,7 +25,6 @@ class FlakyError(Exception):
 
     def __init__(self, first: Answered, second: Array) -> None:
         differ = first.d != second
-        self.asked = len(second)
         self.first, self.second = first.select(differ), second[differ]
 
 
@@ -60,6 +59,8 @@ class Device:
     ) -> None:
         self.signature = signature
         self.journal = journal
+        self.asked = 0
+        """How many cases it has answered in this call of `refine`."""
         self._source = source
 
     @property
@@ -67,6 +68,7 @@ class Device:
         return self._source.labels.origin if self._source.labels else "unknown"
 
     def answer(self, cases: Cases) -> Array:
+        self.asked += cases.size
         return self._source.answer(self.signature, cases)
 
     def ask(self, cases: Cases) -> Answered:
@@ -91,7 +93,7 @@ class Device:
 
     def confirm(self, answered: Answered) -> None:
         """Ask again in another order, and raise FlakyError unless the answers are the same."""
-        moved = answered.select(np.roll(np.arange(len(answered.d))[::-1], 1))
+        moved = answered.select(np.roll(np.arange(len(answered.d)), 1))
         if (moved.d != (again := self.answer(moved.cases))).any():
             raise FlakyError(moved, again)
 
@@ -111,7 +113,9 @@ class Device:
             )
             return unsteady
 
-        minimal = shrunk(self.signature, cases, wavers)
+        # A rare fault may not depend on the inputs at all, and then the best case to repeat is the empty one.
+        empty = Cases._make(None if words is None else np.zeros_like(words) for words in cases.select([0]))
+        minimal = empty if wavers(empty)[0] else shrunk(self.signature, cases, wavers)
         return [
             Counterexample.of(self.signature, minimal.select(i), seen[key])
             for i, key in enumerate(keys(minimal))

@@ -73,9 +73,10 @@ class LiveLoop(Loop):
         try:
             return self._run_while_steady()
         except FlakyError as error:
+            asked = self._device.asked
             examples = tuple(self._device.flaky_examples(error, EXAMPLES // 2))
             return self.result(
-                status="flaky", cases=error.asked, mismatches=len(error.second), counterexamples=examples
+                status="flaky", cases=asked, mismatches=len(error.second), counterexamples=examples
             )
 
     def batches(self) -> list[Answered]:
