@@ -73,7 +73,7 @@ class Multiword(Study[tuple[str, int, int]]):
 
     words: tuple[int, ...] = ()
     """By default 1, 2 and 3, or 2, 4 and 6 for a format of 8 bits or fewer."""
-    max_k: int = 30_000
+    max_k: int = 100_000
     order: str = "smallest-first"
     accumulate: tuple[str, ...] = ("inside", "outside")
     promote_every: int = 128
