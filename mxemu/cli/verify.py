@@ -8,8 +8,9 @@ import click
 from mxemu.cli.names import arch_or_unit, format_names
 from mxemu.cli.output import json_option, print_json, progress_bar
 from mxemu.cli.scheduler import scheduler_options
+from mxemu.cli.verify_captures import sets_and_captures
 from mxemu.cli.verify_report import build_report, print_report
-from mxemu.dumps.discover import find_sources, reference_folder
+from mxemu.dumps.discover import reference_folder
 from mxemu.dumps.harness import Harness
 from mxemu.dumps.record import Labels
 from mxemu.dumps.verify import Model, verify
@@ -69,7 +70,7 @@ def command(
     chosen = None if arch is None else arch_or_unit(arch)
     model = None if chosen is None and instruction is None else Model(chosen, instruction)
     harness = _harness(model, notation, **formats)
-    sources = find_sources(paths or [reference_folder()], harness=harness)
+    sources = sets_and_captures(paths or [reference_folder()], harness)
     with open_executor(scheduler, workers=workers) as executor, progress_bar("Verifying") as advance:
         outcomes = verify(sources, model=model, show=show, executor=executor, progress=advance)
     report = build_report(outcomes)

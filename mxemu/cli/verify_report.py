@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from mxemu.cli.output import plain, print_table
-from mxemu.dumps.record import ResultSet
+from mxemu.dumps.gemm_calls import GemmCalls
 from mxemu.dumps.verify import Outcome
 from mxemu.errors import InputError
 from mxemu.units.architectures import architecture_named
@@ -21,12 +21,13 @@ _SHOWN_SETS = 10
 
 def build_report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     checked = [outcome for outcome in outcomes if not outcome.skipped]
-    sets = [_entry(outcome) for outcome in checked if isinstance(outcome.source, ResultSet)]
-    gemms = [_entry(outcome) for outcome in checked if not isinstance(outcome.source, ResultSet)]
+    sets = [_entry(outcome) for outcome in checked if outcome.unit]
+    gemms = [_entry(outcome) for outcome in checked if not outcome.unit]
     return {
         "ok": not any(outcome.mismatches for outcome in outcomes),
         "results": sum(entry["results"] for entry in sets),
         "mismatches": sum(entry["mismatches"] for entry in sets),
+        "at_least": any(outcome.at_least for outcome in outcomes),
         "sets": sets,
         "gemms": gemms,
         "skipped": [{"name": o.source.name, "reason": o.skipped} for o in outcomes if o.skipped],
@@ -35,7 +36,7 @@ def build_report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 def _entry(outcome: Outcome) -> dict[str, Any]:
     source = outcome.source
-    if isinstance(source, ResultSet):
+    if not isinstance(source, GemmCalls):
         names = ("device", "arch", "instruction", "origin", "evidence", "source")
         about = {name: getattr(source.labels, name) for name in names} | {
             "vendor": _vendor(source.labels.arch),
@@ -49,7 +50,12 @@ def _entry(outcome: Outcome) -> dict[str, Any]:
     else:
         about = {"device": source.device, "calls": source.count}
     first = [dataclasses.asdict(mismatch) for mismatch in outcome.first]
-    counts = {"results": outcome.results, "mismatches": outcome.mismatches, "first_mismatches": first}
+    counts = {
+        "results": outcome.results,
+        "mismatches": outcome.mismatches,
+        "at_least": outcome.at_least,
+        "first_mismatches": first,
+    }
     return {"name": source.name, **about, **counts}
 
 
@@ -76,7 +82,7 @@ def _print_sets(report: dict[str, Any]) -> None:
             entry.get("unit", "library GEMM calls"),
             entry.get("evidence") or entry.get("origin") or "",
             f"{entry['results']:,}",
-            f"{entry['mismatches']:,}",
+            f"{'at least ' * entry['at_least']}{entry['mismatches']:,}",
         )
         for entry in entries
     ]
@@ -91,7 +97,7 @@ def _mismatch_lines(report: dict[str, Any]) -> Iterator[str]:
         if entry.get("altered"):
             yield "  (its results do not have the SHA-256 that the index gives, so they were altered)"
         for mismatch in entry["first_mismatches"]:
-            line = f" (line {mismatch['line']})" if mismatch["line"] else ""
+            line = f" ({mismatch['where']})" if mismatch["where"] else ""
             yield "  result {index}{0}: recorded {recorded}, mxemu {computed}".format(line, **mismatch)
             for name, words in mismatch["inputs"].items():
                 yield f"    {name} = {' '.join(words[:_SHOWN_WORDS])}{' ...' * (len(words) > _SHOWN_WORDS)}"
@@ -128,9 +134,8 @@ def _origin(entry: dict[str, Any]) -> str:
 
 
 def _score(entry: dict[str, Any]) -> str:
-    return (
-        f"{_counted(entry['mismatches'], 'mismatch', 'mismatches')} in {_counted(entry['results'], 'result')}"
-    )
+    mismatches = _counted(entry["mismatches"], "mismatch", "mismatches")
+    return f"{'At least ' * entry['at_least']}{mismatches} in {_counted(entry['results'], 'result')}"
 
 
 def _counted(count: int, one: str, many: str = "") -> str:

@@ -18,8 +18,8 @@ from mxemu.errors import FileFormatError
 from mxemu.files import PathLike
 
 Source = ResultSet | GemmCalls
-Claim = Callable[[Path], Sequence[ResultSet] | None]
-"""A reader for other kinds of file. It returns None for one that is not its own."""
+Skip = Callable[[Path], bool]
+"""Whether a file is one that the caller reads itself."""
 
 _KINDS = (
     f"dumps (*{native.SUFFIX}), probe captures, MATLAB-tensor-core folders, {tiles.INDEX} with its tiles, "
@@ -35,23 +35,20 @@ def reference_folder() -> Path:
     return installed if installed.is_dir() else package.parent / "reference_dumps"
 
 
-def read_sets(
-    paths: PathLike | Iterable[PathLike], *, skip: Callable[[Path], bool] | None = None
-) -> list[ResultSet]:
+def read_sets(paths: PathLike | Iterable[PathLike], *, skip: Skip | None = None) -> list[ResultSet]:
     """Every set of one instruction's results in these files and folders. No words are read yet."""
-    found = find_sources(paths, claim=lambda path: [] if skip and skip(path) else None)
-    return [source for source in found if isinstance(source, ResultSet)]
+    return [source for source in find_sources(paths, skip=skip) if isinstance(source, ResultSet)]
 
 
 def find_sources(
-    paths: PathLike | Iterable[PathLike], *, claim: Claim | None = None, harness: Harness | None = None
+    paths: PathLike | Iterable[PathLike], *, skip: Skip | None = None, harness: Harness | None = None
 ) -> list[Source]:
     """The same, with the files of GEMM calls. A path that holds no results is an error."""
     sources: dict[tuple[str, object], Source] = {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        search = _Search(claim, harness)
+        search = _Search(skip, harness)
         found = list(search.folder(path) if path.is_dir() else search.named_file(path))
-        if not found and not search.claimed:
+        if not found and not search.skipped:
             raise FileFormatError(f"{path}: no results found; mxemu reads {_KINDS}")
         # A set that two paths lead to counts once.
         for source in found:
@@ -61,9 +58,9 @@ def find_sources(
 
 @dataclass
 class _Search:
-    claim: Claim | None
+    skip: Skip | None
     harness: Harness | None
-    claimed: bool = False
+    skipped: bool = False
     visited: set[Path] = field(default_factory=set)
 
     def folder(self, path: Path) -> Iterator[Source]:
@@ -86,9 +83,9 @@ class _Search:
 
     def _labelled(self, path: Path) -> Sequence[Source] | None:
         """The sets of a file that says what it holds."""
-        if self.claim and (sets := self.claim(path)) is not None:
-            self.claimed = True
-            return sets
+        if self.skip and self.skip(path):
+            self.skipped = True
+            return []
         name = path.name.lower()
         if name.endswith(gemm_calls.SUFFIX):
             return [GemmCalls(path)]

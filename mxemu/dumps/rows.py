@@ -118,7 +118,7 @@ def _field_ends(record: np.dtype[np.void]) -> Array:
     """The column of the space after each field."""
     arrays = [record[name] for name in record.names or ()]
     widths = np.repeat([2 * x.base.itemsize + 1 for x in arrays], [x.shape[0] for x in arrays])
-    return np.cumsum(widths) - 1
+    return np.asarray(np.cumsum(widths) - 1)
 
 
 def format_rows(tiles: Tiles, labels: Labels) -> bytes:
