@@ -74,12 +74,13 @@ def scaled(accumulators: Array, terms: Terms) -> Array:
 
 def _cast(y: Array, output: Output) -> Array:
     fmt = output.format
-    nans = np.isnan(y)
     if output.saturate:
         y = np.clip(y, -fmt.largest, fmt.largest)
     if y.dtype == FP64.dtype and fmt.bits < FP32.bits:
         y = _narrowed_to_odd(y)
     result = y.astype(fmt.dtype, copy=False)
+    # Without saturation, a format that has no Inf overflows to NaN.
+    nans = np.isnan(y if output.saturate or fmt.inf_word is not None else result)
     if nans.any():
         if fmt.nan_word is None:
             raise InputError(f"the result holds a NaN, and {fmt} has none; choose another out format")

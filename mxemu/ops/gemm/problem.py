@@ -35,6 +35,8 @@ class Problem(NamedTuple):
             fmt = format_named(self.out, chip.eight_bit if chip else (E4M3, E5M2))
         if fmt is TF32 or not fmt.signed:
             raise InputError(f"out must be fp64, fp32, fp16, bf16 or a format of at most 8 bits, not {fmt}")
+        if fmt.nan_word is None and self.saturate is False:
+            raise InputError(f"{fmt} has neither Inf nor NaN to overflow to; leave out saturate=False")
         return Output(fmt, fmt.bits <= 8 if self.saturate is None else self.saturate)
 
     def terms_for(self, unit: Unit) -> Terms:
@@ -93,7 +95,8 @@ def problem_of(a: Any, b: Any, c: Any = None, **keywords: Any) -> Problem:
         **{name: _scalar(given[name], name) for name in ("alpha", "beta", "scale_out")},
     )
     left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
-    return Problem(left, right, shape, block_scales, terms, given["out"], given["saturate"])
+    saturate = None if given["saturate"] is None else bool(given["saturate"])
+    return Problem(left, right, shape, block_scales, terms, given["out"], saturate)
 
 
 def sample_places(shape: Dimensions, count: int, seed: Any) -> Array:
