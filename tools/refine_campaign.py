@@ -14,7 +14,9 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,16 +32,36 @@ from mxemu.probes.refine import Fit
 from mxemu.probes.refine.space import SEARCHED
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.record import Unit
-from mxemu.units.rules import FAMILIES
+from mxemu.units.rules import FAMILIES, Rule
 
 FRESH_SEED = 20_260_101
+MADE_UP = 120
 
 
 class Outcome(NamedTuple):
-    name: str
-    fit: Fit
+    hidden: str
     seconds: float
+    families: list[str]
+    open_ranges: dict[str, str]
+    """Of the step and the width, where they are undetermined."""
     faults: list[str]
+
+    @classmethod
+    def of(cls, hidden: Unit, fit: Fit, seconds: float, faults: list[str]) -> "Outcome":
+        ranges = {
+            name: f"{min(values)} to {max(values)}"
+            for name, values in fit.undetermined.items()
+            if name in ("step", "align_bits")
+        }
+        name = f"{hidden.rule.family} {describe(fit.signature)}"
+        return cls(name, round(seconds, 1), list(fit.survivors), ranges, faults)
+
+    def __str__(self) -> str:
+        ranges = "".join(f", {name} {span}" for name, span in self.open_ranges.items())
+        verdict = "FAULT: " + "; ".join(self.faults) if self.faults else "ok"
+        return (
+            f"{self.hidden}; {self.seconds} s; fits {'/'.join(self.families) or 'nothing'}{ranges}; {verdict}"
+        )
 
 
 def unscaled_units() -> list[Unit]:
@@ -47,8 +69,13 @@ def unscaled_units() -> list[Unit]:
 
 
 def catalogue() -> list[Unit]:
-    """One unit for each distinct rule, formats and K."""
-    return list({(unit.rule, Signature.of(unit)): unit for unit in unscaled_units()}.values())
+    """One unit for each distinct rule, formats and K. Each rule comes once before any comes again."""
+    by_rule: dict[Rule, dict[Signature, Unit]] = {}
+    for unit in unscaled_units():
+        by_rule.setdefault(unit.rule, {}).setdefault(Signature.of(unit), unit)
+    return [
+        unit for turn in zip_longest(*(units.values() for units in by_rule.values())) for unit in turn if unit
+    ]
 
 
 def made_up(seed: int) -> tuple[Unit, int]:
@@ -148,37 +175,42 @@ def table_unit(path: Path) -> Unit:
     return results.labels.unit()
 
 
-def _recoveries(
-    hidden_units: Iterable[tuple[str, Unit, int]], options: argparse.Namespace
-) -> Iterator[Outcome]:
-    for name, hidden, k in hidden_units:
-        start = time.process_time()
-        fit = refine_blind(hidden, k, cases=options.cases, workers=1)
-        seconds = time.process_time() - start
-        faults = missed_parameters(hidden, fit) + fresh_mismatches(hidden, fit, options.fresh)
-        yield Outcome(f"{name} {hidden.rule.family} {describe(fit.signature)}", fit, seconds, faults)
+def blind_outcome(hidden: Unit, k: int, *, cases: int = 20_000, fresh: int = 10_000) -> Outcome:
+    start = time.process_time()
+    fit = refine_blind(hidden, k, cases=cases, workers=1)
+    seconds = time.process_time() - start
+    return Outcome.of(
+        hidden, fit, seconds, missed_parameters(hidden, fit) + fresh_mismatches(hidden, fit, fresh)
+    )
 
 
-def _hardware(options: argparse.Namespace) -> Iterator[Outcome]:
-    for path in hardware_sets(options.folder)[options.first :][: options.count]:
-        start = time.process_time()
-        fit = mxemu.refine(mxemu.Captures(path))
-        seconds = time.process_time() - start
-        shown = {
-            name: fit.undetermined.get(name) or getattr(fit.unit, name, None)
-            for name in ("step", "align_bits")
-        }
-        yield Outcome(f"{path.stem} {shown}", fit, seconds, missed_parameters(table_unit(path), fit))
+def hardware_outcome(path: Path) -> Outcome:
+    start = time.process_time()
+    fit = mxemu.refine(mxemu.Captures(path))
+    hidden = table_unit(path)
+    return Outcome.of(hidden, fit, time.process_time() - start, missed_parameters(hidden, fit))
 
 
-def _outcomes(options: argparse.Namespace) -> Iterator[Outcome]:
+def _trials(options: argparse.Namespace) -> dict[str, Callable[[], Outcome]]:
     if options.campaign == "hardware":
-        return _hardware(options)
+        return {path.stem: partial(hardware_outcome, path) for path in hardware_sets(options.folder)}
+    blind = partial(blind_outcome, cases=options.cases, fresh=options.fresh)
     if options.campaign == "catalogue":
-        units = catalogue()[options.first :][: options.count]
-        return _recoveries(((unit.arch, unit, unit.shape.k) for unit in units), options)
-    seeds = range(options.first, options.first + (options.count or 120))
-    return _recoveries(((f"seed {seed}", *made_up(seed)) for seed in seeds), options)
+        return {str(unit): partial(blind, unit, unit.shape.k) for unit in catalogue()}
+    seeds = range(options.first + (options.count or MADE_UP))
+    return {f"seed {seed}": lambda seed=seed: blind(*made_up(seed)) for seed in seeds}
+
+
+def _outcomes(options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:
+    logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    done = {name: Outcome(*fields) for name, fields in map(json.loads, logged)}
+    for name, trial in list(_trials(options).items())[options.first :][: options.count]:
+        if name not in done:
+            done[name] = trial()
+            if options.log:
+                with options.log.open("a") as log:
+                    print(json.dumps([name, done[name]]), file=log)
+        yield name, done[name]
 
 
 def main() -> int:
@@ -188,20 +220,23 @@ def main() -> int:
     parser.add_argument("campaign", choices=("catalogue", "made-up", "hardware"))
     parser.add_argument("folder", nargs="?", type=Path, default=Path("../shared/hardware"))
     parser.add_argument("--first", type=int, default=0, help="the first unit, seed or set")
-    parser.add_argument("--count", type=int, help="how many (default: all, or 120 made-up units)")
+    parser.add_argument("--count", type=int, help=f"how many (default: all, or {MADE_UP} made-up units)")
     parser.add_argument("--cases", type=int, default=20_000, help="cases that refine itself must pass")
     parser.add_argument("--fresh", type=int, default=10_000, help="cases per suite family that judge a fit")
-    seconds, faulty = [], 0
-    for name, fit, spent, faults in _outcomes(parser.parse_args()):
-        verdict = "FAULT: " + "; ".join(faults) if faults else "ok"
-        print(f"{name}: {spent:.1f} s, fits {', '.join(fit.survivors) or 'nothing'}: {verdict}", flush=True)
-        seconds.append(spent)
-        faulty += bool(faults)
+    parser.add_argument("--log", type=Path, help="keep each outcome here, and skip those already kept")
+    outcomes = []
+    for name, outcome in _outcomes(parser.parse_args()):
+        print(f"{name}: {outcome}", flush=True)
+        outcomes.append(outcome)
+    recovered = sum(not outcome.faults for outcome in outcomes)
+    seconds = [outcome.seconds for outcome in outcomes]
     print(
-        f"{len(seconds) - faulty} of {len(seconds)} recovered; CPU-seconds each: "
-        f"median {statistics.median(seconds):.1f}, most {max(seconds):.1f}"
+        f"{recovered} of {len(outcomes)} recovered; only the hidden family survives in "
+        f"{sum(len(outcome.families) == 1 for outcome in outcomes)}, step and width are unique in "
+        f"{sum(not outcome.open_ranges for outcome in outcomes)}; "
+        f"CPU-seconds each: median {statistics.median(seconds):.1f}, most {max(seconds):.1f}"
     )
-    return 1 if faulty else 0
+    return 0 if recovered == len(outcomes) else 1
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ class Fitter:
             if survivors := self.survivors.get(rule.family):
                 row = survivors.space.row_like(rule)
                 if len(self.pool.fitting(survivors.space, row[None])):
-                    survivors.add(row)
+                    survivors.add(row[None])
                     self._leader = rule.family, row
                     return
         self._leader = fitting[0].space.family, fitting[0].nearest_to(fitting[0].space.plain)

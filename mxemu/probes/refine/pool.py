@@ -17,6 +17,8 @@ class Pool:
         self.signature = signature
         self.trial = Trial(signature, answered)
         self._order = self.trial.everything
+        self._passed: dict[bytes, int] = {}
+        """For each row that has fitted, how many cases there were."""
 
     @property
     def answered(self) -> Answered:
@@ -47,11 +49,15 @@ class Pool:
 
     def fitting(self, space: Space, rows: Array) -> Array:
         """The rows that explain every case."""
-        return rows[self._explains(space, rows, self._order)]
+        checked = min((self._passed.get(row.tobytes(), 0) for row in rows), default=self.size)
+        rows = rows[self._explains(space, rows, self._order[self._order >= checked])]
+        self._passed.update((row.tobytes(), self.size) for row in rows)
+        return rows
 
     def _explains(self, space: Space, rows: Array, picks: Array) -> Array:
         by_model, by_case = self.trial.losses(space, rows, picks, limit=0)
         if by_case.any():
-            decisive = by_case > 0
-            self._order = np.concatenate([picks[decisive], picks[~decisive], self._order[len(picks) :]])
+            decisive = np.zeros(self.size, bool)
+            decisive[picks] = by_case > 0
+            self._order = self._order[np.argsort(~decisive[self._order], kind="stable")]
         return by_model == 0

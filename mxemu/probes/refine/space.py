@@ -36,12 +36,7 @@ class Axis(NamedTuple):
     values: tuple[Any, ...]
     codes: Array
     ordered: bool
-
-    def positions(self, rows: Array) -> Array:
-        """The index of each row's value."""
-        by_code = np.argsort(self.codes)
-        found: Array = by_code[np.searchsorted(self.codes[by_code], rows[..., self.column])]
-        return found
+    code_of: dict[Any, int]
 
 
 class Space:
@@ -59,6 +54,12 @@ class Space:
         self.kernel = parameters(_unit(signature, plain))
         self.columns = (*self.kernel.rule.dtype.names, *EXTRA_COLUMNS)
         self.axes = {axis.name: axis for axis in self._axes(plain)}
+        self._axis_columns = np.array([axis.column for axis in self.axes.values()])
+        # A floor's code is negative, and counts from the end of its line.
+        longest = max(np.abs(axis.codes).max() for axis in self.axes.values()) + 1
+        self._position_of = np.zeros((len(self.axes), longest), np.int64)
+        for line, axis in zip(self._position_of, self.axes.values(), strict=True):
+            line[axis.codes] = np.arange(len(axis.codes))
         self._blank = np.array([*self.kernel.rule.item(), 1, 0], np.int64)
         # The kernel may skip its checks of each product only for a rule known to need none.
         self._blank[self.columns.index("checks_products")] = family != "pairwise"
@@ -76,8 +77,14 @@ class Space:
                 continue
         return spaces
 
+    def positions(self, rows: Array) -> Array:
+        """[..., axis]: the index of each row's value along each axis."""
+        found: Array = self._position_of[np.arange(len(self.axes)), rows[..., self._axis_columns]]
+        return found
+
     def values_of(self, row: Array) -> dict[str, Any]:
-        return {name: axis.values[axis.positions(row)] for name, axis in self.axes.items()}
+        positions = zip(self.axes.values(), self.positions(row).tolist(), strict=True)
+        return {axis.name: axis.values[position] for axis, position in positions}
 
     def unit(self, row: Array, nan: int) -> Unit:
         values = self.values_of(row)
@@ -156,10 +163,10 @@ class Space:
         changed = row.copy()
         for name, value in changes.items():
             if axis := self.axes.get(name):
-                if value not in axis.values:
+                if value not in axis.code_of:
                     numbers = [known for known in axis.values if known is not None]
                     value = numbers[0] if value is not None and value < numbers[0] else numbers[-1]
-                changed[axis.column] = axis.codes[axis.values.index(value)]
+                changed[axis.column] = axis.code_of[value]
         return changed
 
     def _plain_rule(self) -> Rule:
@@ -179,9 +186,9 @@ class Space:
         axes = []
         for name in [*_spread(plain), "padded"]:
             values = self._values(name)
-            codes = np.array([_code(value) for value in values])
+            code_of = {value: _code(value) for value in values}
             column = self.columns.index(_COLUMN_OF.get(name, name))
-            axes.append(Axis(name, column, values, codes, name in _ORDERED))
+            axes.append(Axis(name, column, values, np.array([*code_of.values()]), name in _ORDERED, code_of))
         return axes
 
     def _values(self, name: str) -> tuple[Any, ...]:

@@ -71,9 +71,9 @@ class Survivors:
     def nearest_to(self, target: Array) -> Array:
         """A survivor that shares as many values with a row as single changes can give it."""
         row: Array = self.rows[(self.rows == target).sum(axis=1).argmax()]
-        for axis, known in zip(self._axes, self._known, strict=True):
+        for axis, known, wanted in zip(self._axes, self._known, self.space.positions(target), strict=True):
             positions = np.flatnonzero(known)
-            position = positions[np.abs(positions - axis.positions(target)).argmin()]
+            position = positions[np.abs(positions - wanted).argmin()]
             row = self._moved(row, axis.column, axis.codes[position])
         return row
 
@@ -101,26 +101,24 @@ class Survivors:
     def _reset(self, rows: Array) -> None:
         self.rows = rows[:0]
         self._known = [np.zeros(len(axis.values), bool) for axis in self._axes]
-        for row in rows:
-            self.add(row)
+        self._distance = np.zeros((len(self._axes), max(map(len, self._known))), np.int64)
+        self.add(rows)
 
-    def add(self, row: Array) -> None:
-        """Take in a row that fits."""
-        self.rows = np.concatenate([self.rows, row[None]])
-        for axis, known in zip(self._axes, self._known, strict=True):
-            known[axis.positions(row)] = True
-            if axis.ordered:
-                positions = np.flatnonzero(known)
-                known[positions[0] : positions[-1]] = True
+    def add(self, rows: Array) -> None:
+        """Take in rows that fit."""
+        self.rows = np.concatenate([self.rows, rows])
+        by_axis = zip(self._axes, self._known, self._distance, self.space.positions(rows).T, strict=True)
+        for axis, known, distance, positions in by_axis:
+            if not known[positions].all():
+                known[positions] = True
+                inside = np.flatnonzero(known)
+                if axis.ordered:
+                    known[inside[0] : inside[-1]] = True
+                distance[: len(known)] = np.abs(np.arange(len(known))[:, None] - inside).min(axis=1) * ~known
 
     def _novelty(self, rows: Array) -> Array:
         """How far outside the known values each row lies; 0 for a row that would add nothing."""
-        novelty = np.zeros(len(rows), np.int64)
-        for axis, known in zip(self._axes, self._known, strict=True):
-            if not known.all():
-                inside = np.flatnonzero(known)
-                distance = np.abs(np.arange(len(known))[:, None] - inside).min(axis=1)
-                novelty += distance[axis.positions(rows)]
+        novelty: Array = self._distance[np.arange(len(self._axes)), self.space.positions(rows)].sum(axis=1)
         return novelty
 
     def _adopt(self, rows: Array) -> None:
@@ -135,7 +133,7 @@ class Survivors:
             novelty[farthest] = 0
             rows = rows[novelty > 0]
             if len(fits):
-                self.add(fits[0])
+                self.add(fits)
             else:
                 rows = self._pool.screen(self.space, rows, 1)
 
@@ -143,16 +141,14 @@ class Survivors:
         """Give one parameter a value just outside those known, and let any other move make up for it."""
         self._adopt(self.space.disguises(row))
         moves = self.space.neighbours(row)
-        for axis, known in zip(self._axes, self._known, strict=True):
-            inside = np.flatnonzero(known)
+        for axis, known, distance in zip(self._axes, self._known, self._distance, strict=True):
             outside = np.flatnonzero(~known)
             if axis.ordered or len(known) > 5:
-                distance = np.abs(outside[:, None] - inside).min(axis=1)
-                outside = outside[(distance == 1) | (outside == len(known) - 1) | (outside == 0)]
+                outside = outside[(distance[outside] == 1) | (outside == len(known) - 1) | (outside == 0)]
             if len(outside):
                 rows = np.tile(moves, (len(outside), 1))
                 rows[:, axis.column] = np.repeat(axis.codes[outside], len(moves))
-                self._adopt(self._pool.screen(self.space, rows))
+                self._adopt(rows)
 
     def _corner(self) -> list[Array]:
         """A walk from some survivor that pushes the parameters, in random order, to their extremes."""

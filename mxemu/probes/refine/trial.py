@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ from mxemu.kernels.chains import TERM, chain_tile, decode_operand
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.jit import helper, kernel
 from mxemu.kernels.softfloat import Record, bit_length, layout
-from mxemu.kernels.steps import LIMBS
+from mxemu.kernels.steps import ABSENT, LIMBS
 from mxemu.probes.cases import Cases, Signature
-from mxemu.probes.refine.space import EXTRA_COLUMNS, Space
+from mxemu.probes.refine.space import EXTRA_COLUMNS, SEARCHED, Space
 from mxemu.units.rules import MAX_STEP, LateAddRule
 
 MISS = 8
@@ -61,43 +62,41 @@ class Trial:
             _carried(d, signature.d_format),
         )
         self.everything = np.arange(len(d))
-
-    def losses(self, space: Space, rows: Array, picks: Array | None = None, limit: int = _NO_LIMIT) -> Losses:
-        """Run each row on the picked cases in turn, until its loss passes the limit."""
-        picks = self.everything if picks is None else picks
-        rows = np.atleast_2d(rows)
-        signature, reading = space.signature, space.kernel
-        rules = np.ascontiguousarray(rows[:, : -len(EXTRA_COLUMNS)]).view(reading.rule.dtype)[:, 0]
-        runs, padded = np.ascontiguousarray(rows[:, -len(EXTRA_COLUMNS) :].T)
-        lengths = (-(-signature.k // rules["step"]) + padded) * rules["step"]
-        readings = np.array([[reading.read_a] * 2, [reading.read_b] * 2])
-        readings["flush"] = 0, 1
-        result = Losses(np.zeros(len(rows), np.int64), np.zeros(len(picks), np.int64))
-        if not len(rows):
-            return result
-        needed = np.array(
-            [[(rules[name] == flush).any() for flush in (0, 1)] for name in ("flush_a", "flush_b")]
-        )
-        formats = np.array([layout(signature.a_format), layout(signature.b_format), layout(UE8M0)])
-        scratch = (
-            np.empty((2, 2, 1, lengths.max()), TERM),
+        padded = np.zeros((2, 2, 1, signature.k + 2 * MAX_STEP), TERM)
+        padded["top"] = ABSENT
+        self._scratch = (
+            padded,
             np.empty((2, MAX_STEP + 1), TERM),
             np.empty(LIMBS, np.int64),
             np.empty((1, 1, 1), np.int64),
             np.empty((0, 0), np.int64),
-            np.arange(len(rows)),
+            np.full(signature.k + 2 * MAX_STEP, _NO_LIMIT),
         )
-        _try_rules(
-            self._words,
-            np.ascontiguousarray(picks),
-            (formats, readings, needed, signature.c_format.emin),
-            self._carrier,
-            (rules, runs, lengths, _GROUP_OF),
-            limit,
-            scratch,
-            tuple(result),
-        )
+
+    def losses(self, space: Space, rows: Array, picks: Array | None = None, limit: int = _NO_LIMIT) -> Losses:
+        """Run each row on the picked cases in turn, until its loss passes the limit."""
+        picks = self.everything if picks is None else np.ascontiguousarray(picks)
+        rows = np.atleast_2d(rows)
+        result = Losses(np.zeros(len(rows), np.int64), np.zeros(len(picks), np.int64))
+        if len(rows) and len(picks):
+            rules = np.ascontiguousarray(rows[:, : -len(EXTRA_COLUMNS)]).view(space.kernel.rule.dtype)[:, 0]
+            runs, padded = np.ascontiguousarray(rows[:, -len(EXTRA_COLUMNS) :].T)
+            lengths = (-(-space.signature.k // rules["step"]) + padded) * rules["step"]
+            models = rules, runs, lengths, _GROUP_OF, np.arange(len(rows))
+            _try_rules(
+                self._words, picks, _inputs(space), self._carrier, models, limit, self._scratch, tuple(result)
+            )
         return result
+
+
+@lru_cache(maxsize=len(SEARCHED))
+def _inputs(space: Space) -> tuple[Array, Array, int]:
+    """The operands' formats, how each is read without and with a flush, and c's emin."""
+    signature = space.signature
+    readings = np.array([[space.kernel.read_a] * 2, [space.kernel.read_b] * 2])
+    readings["flush"] = 0, 1
+    formats = np.array([layout(signature.a_format), layout(signature.b_format), layout(UE8M0)])
+    return formats, readings, signature.c_format.emin
 
 
 def _carried(words: Array, fmt: Format) -> Array:
@@ -121,7 +120,7 @@ def _loss(found: int, wanted: int, carrier: Record) -> int:
 def _try_rules(
     words: tuple[Array, ...],
     picks: Array,
-    inputs: tuple[Array, Array, Array, int],
+    inputs: tuple[Array, Array, int],
     carrier: Record,
     models: tuple[Array, ...],
     limit: int,
@@ -129,27 +128,41 @@ def _try_rules(
     result: tuple[Array, ...],
 ) -> None:
     a, b, c, d = words
-    formats, readings, needed, c_emin = inputs
-    rules, runs, lengths, group_of = models
-    factors, terms, limbs, total, no_scales, alive = scratch
+    formats, readings, c_emin = inputs
+    rules, runs, lengths, group_of, alive = models
+    factors, terms, limbs, total, no_scales, next_term = scratch
     by_model, by_case = result
-    count = alive.size
+    count, k = alive.size, a.shape[1]
+    # factors[side, flush] holds one case, decoded when a rule first needs it.
     for position, i in enumerate(picks):
-        for side in range(2):
-            operand = b[i : i + 1] if side else a[i : i + 1]
-            for flush in range(2):
-                if needed[side, flush]:
-                    reading, decoded = readings[side, flush], factors[side, flush]
-                    decode_operand(operand, formats[side], no_scales, formats[2], reading, decoded)
-        kept = 0
+        for place in range(k - 1, -1, -1):
+            next_term[place] = place if a[i, place] | b[i, place] else next_term[place + 1]
+        decoded = kept = 0
         for slot in range(count):
             j = alive[slot]
-            rule, length = rules[j], lengths[j]
-            row = factors[0, rule.flush_a, 0, :length].reshape(1, 1, length)
-            column = factors[1, rule.flush_b, 0, :length].reshape(1, 1, length)
-            total[0, 0, 0] = c[i]
+            rule = rules[j]
+            for side in range(2):
+                flush = rule.flush_b if side else rule.flush_a
+                if not decoded >> (2 * side + flush) & 1:
+                    decoded |= 1 << (2 * side + flush)
+                    operand, target = (b if side else a)[i : i + 1], factors[side, flush, 0, :k].reshape(1, k)
+                    decode_operand(
+                        operand, formats[side], no_scales, formats[2], readings[side, flush], target
+                    )
             groups = group_of[rule.groups, runs[j]]
-            chain_tile(row, column, total, c_emin, rule, carrier, groups, terms[0], terms[1], limbs)
+            total[0, 0, 0], start = c[i], 0
+            while start < lengths[j]:
+                end, before = start + rule.step, total[0, 0, 0]
+                while end < lengths[j] and next_term[end] < end + rule.step:
+                    end += rule.step
+                row = factors[0, rule.flush_a, 0, start:end].reshape(1, 1, end - start)
+                column = factors[1, rule.flush_b, 0, start:end].reshape(1, 1, end - start)
+                emin = rule.emin if start else c_emin
+                chain_tile(row, column, total, emin, rule, carrier, groups, terms[0], terms[1], limbs)
+                # Most cases are sparse, and a step of zeros that changes nothing will change nothing again.
+                if next_term[start] >= end and total[0, 0, 0] == before and emin == rule.emin:
+                    end = next_term[start] // rule.step * rule.step
+                start = end
             loss = _loss(total[0, 0, 0], d[i], carrier)
             by_model[j] += loss
             by_case[position] += loss
