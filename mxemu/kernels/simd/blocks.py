@@ -5,9 +5,21 @@ from functools import cache
 from typing import NamedTuple
 
 from mxemu.formats import FP64, Format
-from mxemu.kernels.simd.floats import is_finite
 from mxemu.kernels.simd.guard import accumulator_window, has_guarded_form
-from mxemu.kernels.simd.ir import BOOL, F32, F64, I16, I32, I64, Function, Type, Value, Variable, where
+from mxemu.kernels.simd.ir import (
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    Function,
+    Type,
+    Value,
+    Variable,
+    maximum,
+    minimum,
+    where,
+)
 from mxemu.kernels.simd.panels import EXPONENTS, SCALES, VALUES, WILD
 from mxemu.kernels.simd.steps import Factors, Step, factor_type
 from mxemu.units.rules import Rule
@@ -56,17 +68,32 @@ class _BlockCode:
     def inspect(self) -> tuple[Value, Value]:
         """Whether some accumulator is not yet NaN, and whether the guard holds."""
         chain, function = self.chain, self.function
-        smallest, largest = accumulator_window(chain.rule)
-        alive, wild = (Variable(function.constant(0, BOOL, chain.lanes)) for _ in range(2))
+        zero = function.constant(0, chain.carrier, chain.lanes)
+        infinity, (low, high) = zero.like(math.inf), accumulator_window(chain.rule)
+        # Magnitudes order as their words do. Two offsets wrap the exempt ones out of each comparison.
+        top = (1 << chain.carrier.bits - 1) - 1
+
+        def zero_last(x: Value) -> Value:
+            return abs(x).bits() + top
+
+        def specials_first(x: Value) -> Value:
+            return abs(x).bits() + (1 << chain.carrier.fraction_bits)
+
+        least = Variable(zero.bits() + top)
+        smallest, largest = Variable(zero_last(zero)), Variable(specials_first(zero))
         for row in function.range(self.rows):
             c = self._row(row).load(chain.carrier, chain.lanes)
-            alive.set(alive.get() | c.equals(c))
-            too_small, too_large = (abs(c) < smallest) & (abs(c) > 0), (abs(c) > largest) & is_finite(c)
-            wild.set(wild.get() | too_small | too_large)
-        tame = ~wild.get().any()
+            least.set(minimum(least.get(), abs(c).bits()))
+            smallest.set(minimum(smallest.get(), zero_last(c)))
+            largest.set(maximum(largest.get(), specials_first(c)))
+        too_small, too_large = (
+            smallest.get() < zero_last(zero.like(low)),
+            largest.get() > specials_first(zero.like(high)),
+        )
+        tame = ~(too_small | too_large).any()
         for offset in (WILD, SCALES + WILD) if chain.scale_block else (WILD,):
             tame = tame & ((self.a + offset).load(I64) | (self.b + offset).load(I64)).equals(0)
-        return alive.get().any(), tame
+        return (~(least.get() > infinity.bits())).any(), tame
 
     def advance(self, *, guarded: bool) -> None:
         chain, function = self.chain, self.function

@@ -57,10 +57,17 @@ def round_normal(x: Value, bits: int, rounding: str) -> Value:
     return (word & ~mask).as_float()
 
 
-def round_gradually(x: Value, bits: int, rounding: str, emin: int) -> Value:
-    """Any x with `bits` fraction bits, and fewer below 2^emin."""
+def round_gradually(x: Value, bits: int, rounding: str, emin: int, *, moderate: bool = False) -> Value:
+    """x with `bits` fraction bits, and fewer below 2^emin.
+
+    `moderate` promises that x is far from its type's overflow, and that a zero's sign does not matter.
+    """
     fraction, bias = x.type.fraction_bits, _bias(x.type)
     leading = (x.bits() & (2 * bias + 1) << fraction).as_float()
+    if rounding == "rne" and bits < fraction - 1 and moderate:
+        # Adding a number with the wanted last place lets the adder do the rounding.
+        offset = maximum(leading, 2.0**emin) * (1.5 * 2.0 ** (fraction - bits))
+        return x + offset - offset
     # The upper limit matters only to Inf and NaN, which any finite unit leaves as they are.
     unit = minimum(maximum(leading, 2.0**emin), 2.0 ** (bias - 1)) * 2.0**-bits
     inverse = ((2 * bias << fraction) - unit.bits()).as_float()
@@ -79,6 +86,14 @@ def round_to_odd(total: Value, error: Value) -> Value:
     word = total.bits()
     toward_zero = word - ((word ^ error.bits()) >> word.type.bits - 1)
     return where(error.equals(0), word, toward_zero | 1).as_float()
+
+
+def shorten(integer: Value, *, sticky: bool) -> Value:
+    """An int32 as a float32: cut toward zero and, if `sticky`, made odd where that lost something."""
+    nearest = integer.to(F32)
+    kept = nearest.to(I32)
+    word = where(abs(kept) > abs(integer), nearest.bits() - 1, nearest.bits())
+    return (where(kept.equals(integer), word, word | 1) if sticky else word).as_float()
 
 
 def three_sum(x: Value, y: Value, z: Value) -> tuple[Value, Value]:

@@ -19,7 +19,7 @@ from mxemu.kernels.simd.driver import MIN_LANES, SCRATCH_BYTES, Job, Walk, copie
 from mxemu.kernels.simd.guard import operand_window, scale_window
 from mxemu.kernels.simd.panels import MAX_LANES, Reading, decoder_source
 from mxemu.units.record import Unit
-from mxemu.units.rules import GroupedRule, LoweredRule
+from mxemu.units.rules import FmaRule, GroupedRule, LoweredRule, PairwiseRule
 
 _CHUNK = 64
 _STRIDE = 8
@@ -39,8 +39,10 @@ def host_lanes() -> int:
 
 
 def chain_of(unit: Unit, lanes: int, paired: bool) -> Chain:
-    step = unit.rule.step
-    stride = step * math.gcd(max(_STRIDE // step, 1), unit.shape.k // step)
+    stride = unit.rule.step
+    if isinstance(unit.rule, FmaRule | PairwiseRule):
+        # These steps are so short that loading and storing c would take as long.
+        stride *= math.gcd(max(_STRIDE // stride, 1), unit.shape.k // stride)
     block = unit.scaling.block if unit.scaling else 0
     return Chain(unit.rule, unit.c_format, unit.d_format, block, stride, lanes, paired)
 

@@ -22,6 +22,7 @@ from mxemu.kernels.simd.floats import (
     round_normal,
     round_to_integer,
     round_to_odd,
+    shorten,
     three_sum,
     two_sum,
     with_sign_of,
@@ -98,7 +99,8 @@ class Step:
                 d = self._pairwise(rule, c)
             case _:
                 d = self._flushed(self._plus_product(0, c), "sums")
-        never_negative_zero = self.in_range and type(rule) in (FusedRule, LateAddRule)
+        nearest = rule.rounding == "rne" and "sums" not in rule.flush
+        never_negative_zero = type(rule) is FusedRule and self.guarded and (self.in_range or nearest)
         return d if rule.signed_zeros or never_negative_zero else d + 0.0
 
     def _flushed_addend(self, c: Value, emin: Value | int) -> Value:
@@ -144,14 +146,17 @@ class Step:
             scaled = term * scale
             integer = (scaled if rounding == "rz" else round_to_integer(scaled, rounding)).to(I32)
             runs.append(runs.pop() + integer if index % capacity else integer)
-        real = F32 if count << bits + 2 <= 1 << 24 else F64
-        return reduce(Value.__add__, (run.to(real) for run in runs))
+        if count << bits + 2 <= 1 << F32.fraction_bits + 1:
+            return runs[0].to(F32)
+        return runs[0] if count < capacity else reduce(Value.__add__, (run.to(F64) for run in runs))
 
     def _fused(
         self, rule: FusedRule, terms: Iterable[Value], count: int, top: Value, c: Value, c_emin: Operand
     ) -> Value:
         top = maximum(maximum(top, self._exponent(c, c_emin)), max(rule.exponent_floor, self.lowest))
         total = self._aligned_sum(chain(terms, [c]), count + 1, top, rule.align_bits, rule.align_rounding)
+        if total.type == I32:
+            total = self._as_real(rule, total)
         if rule.carry_bits is not None:
             wrap = 2.0 ** (rule.align_bits + 2 + rule.carry_bits)
             total = where(is_finite(total), total - round_to_integer(total * (1 / wrap), "rz") * wrap, total)
@@ -161,6 +166,14 @@ class Step:
         else:
             d = self._round(total * power_of_two(top - rule.align_bits, total.type), rule.result_bits)
         return self._keep_special(c, d)
+
+    def _as_real(self, rule: FusedRule, total: Value) -> Value:
+        """A float that rounds as the integer would: a float32, which is cheaper, where one can."""
+        if rule.carry_bits is not None or (
+            rule.rounding != "rz" and rule.result_bits > F32.fraction_bits - 2
+        ):
+            return total.to(F64)
+        return shorten(total, sticky=rule.rounding != "rz")
 
     def _lowered(self, rule: LoweredRule, c: Value) -> Value:
         partial = c.like(0)
@@ -243,8 +256,12 @@ class Step:
         return self._flushed(level[0] + c, "sums")
 
     def _exponent(self, c: Value, emin: Operand) -> Value:
-        # Under the guard a nonzero c is normal in fp32, and a zero's binade lies below every other.
-        return binade(c) if self.in_range and isinstance(emin, int) else exponent_of(c, emin)
+        if not self.guarded:
+            return exponent_of(c, emin)
+        # Here a nonzero c is a normal float32, and the binade of a zero lies below every other.
+        if self.in_range and isinstance(emin, int):
+            return binade(c)
+        return where(c.equals(0), binade(c), maximum(binade(c), emin))
 
     def _keep_special(self, c: Value, d: Value) -> Value:
         """Finite products leave an Inf or NaN as it is. In the wide form the sum has seen to that."""
@@ -253,7 +270,8 @@ class Step:
     def _cut(self, x: Value, bits: int, rounding: str) -> Value:
         if self.in_range:
             return round_normal(x, bits, rounding)
-        return round_gradually(x, bits, rounding, self.format.emin)
+        moderate = self.guarded and not self.rule.signed_zeros and not isinstance(self.rule, LoweredRule)
+        return round_gradually(x, bits, rounding, self.format.emin, moderate=moderate)
 
     def _round(self, x: Value, bits: int, rounding: str | None = None) -> Value:
         """x in the result's format, with `bits` fraction bits; then overflow, then the flush."""
