@@ -47,13 +47,15 @@ def mfma(
     left, right = as_array(a, "a"), as_array(b, "b")
     shape = product_shape(left.shape, right.shape)
     scales = _scale_arrays(scale_a, scale_b)
-    if left.ndim == 1:
-        left = left[None, :]
-        scales = scales and (np.atleast_2d(scales[0]), scales[1])
+    if scales and left.ndim == 1:
+        scales = np.atleast_2d(scales[0]), scales[1]
+    if scales and right.ndim == scales[1].ndim == 1:
+        scales = scales[0], scales[1][:, None]
+    chosen = choose_unit(arch, fmt, acc, instruction, scales, shape.k)
+    left = operand_words(left, chosen.a_format, "a", strict=strict)
+    right = operand_words(right, chosen.b_format, "b", strict=strict)
     if right.ndim == 1:
         right = right[:, None]
-        scales = scales and (scales[0], scales[1][:, None] if scales[1].ndim == 1 else scales[1])
-    chosen = choose_unit(arch, fmt, acc, instruction, scales, shape.k)
     return like_inputs(_product(chosen, left, right, c, scales, shape, strict, threads), a, b, c)
 
 
@@ -85,8 +87,9 @@ def dot(
     scales = _scale_arrays(scale_a, scale_b)
     scales = scales and (np.atleast_1d(scales[0])[..., None, :], np.atleast_1d(scales[1])[..., :, None])
     chosen = choose_unit(arch, fmt, acc, instruction, scales, shape.k)
-    d = _product(chosen, left[..., None, :], right[..., :, None], c, scales, shape, strict, threads)
-    return like_inputs(d, a, b, c)
+    left = operand_words(left, chosen.a_format, "a", strict=strict)[..., None, :]
+    right = operand_words(right, chosen.b_format, "b", strict=strict)[..., :, None]
+    return like_inputs(_product(chosen, left, right, c, scales, shape, strict, threads), a, b, c)
 
 
 def choose_unit(
@@ -157,6 +160,7 @@ def _product(
     strict: bool,
     threads: int | None,
 ) -> Array:
+    """a and b are words; c is still as the user gave it."""
     batch, m, n, k, result = shape
     threads = checked_threads(threads)
     refuse_oversized(result, max(chosen.d_format.dtype.itemsize, 4))
@@ -174,9 +178,5 @@ def _product(
             broadcast(scales[1].view(np.uint8), (*batch, count, n), "scale_b", "[..., ceil(K / block), N] ="),
             chosen.scaling.block,
         )
-    operands = Operands(
-        broadcast(operand_words(a, chosen.a_format, "a", strict=strict), (*batch, m, k), "a"),
-        broadcast(operand_words(b, chosen.b_format, "b", strict=strict), (*batch, k, n), "b"),
-        block_scales,
-    )
+    operands = Operands(broadcast(a, (*batch, m, k), "a"), broadcast(b, (*batch, k, n), "b"), block_scales)
     return multiply(chosen, operands, addend, threads=threads).view(chosen.d_format.dtype).reshape(result)

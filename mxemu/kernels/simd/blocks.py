@@ -86,10 +86,8 @@ class _BlockCode:
             least.set(minimum(least.get(), abs(c).bits()))
             smallest.set(minimum(smallest.get(), zero_last(c)))
             largest.set(maximum(largest.get(), specials_first(c)))
-        too_small, too_large = (
-            smallest.get() < zero_last(zero.like(low)),
-            largest.get() > specials_first(zero.like(high)),
-        )
+        too_small = smallest.get() < zero_last(zero.like(low))
+        too_large = largest.get() > specials_first(zero.like(high))
         tame = ~(too_small | too_large).any()
         for offset in (WILD, SCALES + WILD) if chain.scale_block else (WILD,):
             tame = tame & ((self.a + offset).load(I64) | (self.b + offset).load(I64)).equals(0)
