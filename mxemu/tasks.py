@@ -24,7 +24,7 @@ from concurrent.futures import (
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from threading import Lock
+from threading import Event, Lock, local
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -46,10 +46,23 @@ def available_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _ThreadState(local):
+    abandoned: Event | None = None
+
+
+_THREAD = _ThreadState()
+
+
+def stop_if_abandoned() -> None:
+    """End a local task whose executor has closed. Python waits for threads at exit, even after Ctrl-C."""
+    if _THREAD.abandoned and _THREAD.abandoned.is_set():
+        raise CancelledError
+
+
 class _Local(ThreadPoolExecutor):
     def __init__(self, workers: int) -> None:
-        super().__init__(workers, "mxemu-task")
-        self.workers = workers
+        self.workers, self.abandoned = workers, Event()
+        super().__init__(workers, "mxemu-task", partial(setattr, _THREAD, "abandoned", self.abandoned))
 
 
 class _Cluster(Executor):
@@ -78,6 +91,7 @@ def open_executor(scheduler: str | None = None, *, workers: int | None = None) -
         try:
             yield pool
         finally:
+            pool.abandoned.set()
             pool.shutdown(wait=False, cancel_futures=True)
     elif workers is not None:
         raise InputError("give a scheduler or a number of workers, not both: a cluster has its own workers")
@@ -126,8 +140,8 @@ def run_tasks(
     Each runs under `single_threaded`. A task's exception is raised here, and stops the rest.
     """
     if executor is None:
-        with open_executor() as local:
-            yield from run_tasks(function, tasks, executor=local, ordered=ordered)
+        with open_executor() as threads:
+            yield from run_tasks(function, tasks, executor=threads, ordered=ordered)
         return
 
     waiting = iter(tasks)

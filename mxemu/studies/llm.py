@@ -34,13 +34,9 @@ def divergence(
 
 
 def greedy_tokens(model: Any, tokens: Any, unit: mxemu.Unit, count: int) -> list[int]:
-    chosen, cache = [], None
     with mxemu.torch.emulate(unit):
-        for _ in range(count):
-            output = model(tokens, past_key_values=cache, use_cache=True)
-            tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
-            chosen.append(int(tokens))
-    return chosen
+        text = model.generate(tokens, max_new_tokens=count, do_sample=False)
+    return list(text[0, -count:].tolist())
 
 
 def training_losses(model: Any, tokens: Any, unit: mxemu.Unit, steps: int, rate: float) -> list[float]:

@@ -56,11 +56,13 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_model(name: str, dtype: str) -> Any:
-    """The model with dropout off, and with attention as two plain matrix products."""
+    """The model with dropout off, attention as two plain matrix products, and no rules for generating."""
     with _loading(name) as transformers:
         model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
+        # Its own could penalise repeats or stop early, and greedy text is to depend on the logits alone.
+        model.generation_config = transformers.GenerationConfig()
     if missing := sorted(loaded["missing_keys"]):
         raise InputError(f"{name} has no weights for {missing[0]}, which would be random in every run")
     return model.eval()

@@ -23,6 +23,8 @@ def tiny(tmp_path_factory):
     config = transformers.GPT2Config(**sizes, initializer_range=0.2, bos_token_id=None, eos_token_id=None)
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    # Rules that the study must ignore: this model would stop at its first token, whichever that is.
+    transformers.GenerationConfig(eos_token_id=[*range(len(WORDS))]).save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, WORDS[0]))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
@@ -50,7 +52,7 @@ def test_chips_with_one_rule_agree_exactly_and_others_by_a_rounding(llm, cell):
     assert cell("value", arch="cdna3", measure="layer", index=2) == cdna3["last_layer"]
 
 
-def test_the_first_differing_token_is_where_generate_parts(llm, tiny, cell, tmp_path, folder):
+def test_the_first_differing_token_is_where_the_largest_logits_part(llm, tiny, cell, tmp_path, folder):
     coarse = mxemu.unit("h100", "bf16").replace(align_bits=3)
     coarse.save(tmp_path / "coarse.json")
     summary = json.loads(llm("--arch", "h100", "--arch", tmp_path / "coarse.json", "--json").stdout)[
@@ -60,7 +62,10 @@ def test_the_first_differing_token_is_where_generate_parts(llm, tiny, cell, tmp_
     model, texts, logits = load(tiny, torch.bfloat16), [], []
     for arch in (coarse, "h100"):
         with mxemu.torch.emulate(arch), torch.no_grad():
-            texts.append(model.generate(TOKENS, max_new_tokens=8, do_sample=False)[0, 12:].tolist())
+            text = TOKENS
+            for _ in range(8):
+                text = torch.hstack([text, model(text).logits[:, -1:].argmax(-1)])
+            texts.append(text[0, 12:].tolist())
             logits.append(model(TOKENS).logits.double())
     place, ours, theirs = next((i, x, y) for i, (x, y) in enumerate(zip(*texts, strict=True), 1) if x != y)
     assert summary[1]["first_differing_token"] == f"{place}: {WORDS[ours]!r} for {WORDS[theirs]!r}"

@@ -1,7 +1,7 @@
 import os
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import count, islice
 
 import numpy as np
@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import mxemu
 from mxemu.errors import InputError
-from mxemu.tasks import ClusterError, open_executor, run_tasks
+from mxemu.tasks import ClusterError, open_executor, run_tasks, stop_if_abandoned
 
 
 def blas_threads(_=None):
@@ -57,6 +57,22 @@ def test_a_failure_is_raised_and_stops_the_rest():
     with pytest.raises(ZeroDivisionError), open_executor(workers=1) as executor:
         list(run_tasks(lambda task: 1 / (task - 3), tasks, executor=executor))
     assert next(tasks) < 10
+
+
+def test_a_running_task_stops_once_its_executor_closes():
+    started, closed = threading.Event(), threading.Event()
+
+    def work():
+        stop_if_abandoned()
+        started.set()
+        closed.wait(30)
+        stop_if_abandoned()
+
+    with open_executor(workers=1) as executor:
+        future = executor.submit(work)
+        assert started.wait(30)
+    closed.set()
+    assert isinstance(future.exception(30), CancelledError)
 
 
 def test_blas_has_one_thread_in_a_task_and_its_own_count_afterwards():
