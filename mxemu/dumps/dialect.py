@@ -10,9 +10,9 @@ from mxemu.dumps.words import FieldError
 
 _BRACKETS = re.compile(r"^\s*(\w+\s*=\s*)?[\[{]+|[\]}]+[,;]?$")
 _QUOTED = re.compile(r'"[^"]*"')
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.]\d{3})+")
 _ONE_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_SETTLE = "say which with --decimal . or --decimal , (in Python, decimal=)"
+_SETTLE = "name the decimal mark with --decimal . or --decimal , (in Python, decimal=)"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Dialect:
     separator: str | None
     """None stands for white space."""
     decimal: str
+
+    @property
+    def is_unmistakable(self) -> bool:
+        """Whether the separator is one that prose does not use."""
+        return self.separator in (";", "|", "\t")
 
     def fields(self, text: str) -> list[str]:
         return split_fields(_bare(text), self.separator)
@@ -50,11 +55,17 @@ def find_dialect(path: Path, sample: Sequence[Line], decimal: str | None) -> Dia
         return Dialect(separator, decimal)
     fields = [(line, field) for line in rows for field in split_fields(_bare(line.text), separator)]
     with_commas = [(line, field) for line, field in fields if re.search(r"\d,\d|^[+-]?,\d", field)]
-    if with_commas and all(_GROUPED.fullmatch(field) for _, field in with_commas) and separator != ";":
-        line, field = with_commas[0]
-        raise fault(
-            path, line.number, f"the comma in {quoted(field)} could mark decimals or thousands; {_SETTLE}"
-        )
+    with_points = [(line, field) for line, field in fields if re.search(r"\d\.\d", field)]
+    if with_commas and with_points:
+        (line, field), point = with_commas[0], with_points[0][1]
+        cause = f"{quoted(field)} has a comma and {quoted(point)} a point"
+        raise fault(path, line.number, f"{cause}; use one decimal mark, and no thousands separators")
+    # Where fields end in semicolons it is the point that usually marks thousands.
+    doubtful = with_points if separator == ";" else with_commas
+    if doubtful and all(_GROUPED.fullmatch(field) for _, field in doubtful):
+        line, field = doubtful[0]
+        cause = f"the mark in {quoted(field)} could be for decimals or thousands"
+        raise fault(path, line.number, f"{cause}; remove thousands separators, or {_SETTLE}")
     return Dialect(separator, "," if with_commas else ".")
 
 

@@ -1,6 +1,7 @@
 """Results that someone's own program printed: a table with a row for each, or a file for each array."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -11,7 +12,7 @@ import numpy as np
 from mxemu.dumps.record import Labels, ResultSet, Tiles
 from mxemu.dumps.rows import Rows, parse_arrays, row_fields
 from mxemu.dumps.text import Line, Lines, Place, fault
-from mxemu.dumps.words import looks_numeric
+from mxemu.dumps.words import looks_numeric, stands_for_number
 from mxemu.errors import FileFormatError
 from mxemu.formats import Array, Format
 
@@ -43,10 +44,12 @@ def _column(name: str) -> tuple[str, int] | None:
     return f"scale_{match[1][-1]}" if len(match[1]) > 1 else match[1], int(match[2] or 0)
 
 
-def _is_heading(fields: list[str]) -> bool:
+def _is_heading(fields: list[str], width: int) -> bool:
     """A title or a header row. A damaged first row of numbers is neither, and so is reported."""
     if all(map(_column, fields)) and not any(len(text) in (8, 16) for text in fields):
         return True
+    if len(fields) == width and any(map(stands_for_number, fields)):
+        return False
     return 2 * sum(map(looks_numeric, fields)) <= len(fields) and not _mostly_words(fields)
 
 
@@ -59,11 +62,14 @@ def _mostly_words(fields: list[str]) -> bool:
 def _scan(path: Path, notation: str) -> _Table:
     header: list[str] = []
     with Lines(path) as lines:
+        last = deque(enumerate(lines, 1), 1)
+    total, width = (last[0][0], len(row_fields(last[0][1].text, notation))) if last else (0, 0)
+    with Lines(path) as lines:
         start = lines.place
-        for line in lines:
+        for headings, line in enumerate(lines):
             fields = row_fields(line.text, notation)
-            if not _is_heading(fields):
-                return _Table(start, 1 + sum(1 for _ in lines), line, len(fields), header)
+            if not _is_heading(fields, width):
+                return _Table(start, total - headings, line, len(fields), header)
             header, start = row_fields(re.sub(r"\[(\d+)\]", r"\1", line.text), "auto"), lines.place
     raise FileFormatError(f"{path}: it has no row of numbers, so there is nothing to check")
 

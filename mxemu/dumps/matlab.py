@@ -47,16 +47,11 @@ def _read_set(chip: str, files: dict[str, tuple[str, Path]]) -> ResultSet:
     a, b, saved_c, d = (format_named(files[name][0]) for name in "abcd")
     arch = architecture_named(chip)
     wgmma = a.bits == 8 and d is FP32 and arch.name == "hopper"
+    family = "wgmma" if wgmma else "mma.sync" if a.bits == 8 else "wmma"
     labels = Labels(
         device=_DEVICES.get(chip.lower(), chip),
         arch=arch.name,
-        instruction="mfma"
-        if arch.vendor == "AMD"
-        else "wgmma"
-        if wgmma
-        else "mma.sync"
-        if a.bits == 8
-        else "wmma",
+        instruction="mfma" if arch.vendor == "AMD" else family,
         a_format=a,
         b_format=b,
         c_format=d,

@@ -11,7 +11,7 @@ import numpy as np
 from mxemu.dumps.dialect import Dialect, find_dialect
 from mxemu.dumps.npy import check_size
 from mxemu.dumps.text import Line, Lines, batches, fault, quoted
-from mxemu.dumps.words import FieldError, looks_numeric, parse_words, value_of
+from mxemu.dumps.words import FieldError, looks_numeric, parse_words, stands_for_number, value_of
 from mxemu.errors import InputError
 from mxemu.formats import Array, Format
 
@@ -37,12 +37,12 @@ class _Layout:
 def read_text_matrix(
     path: Path, fmt: Format | None, bits: bool | None, header: bool | None, decimal: str | None
 ) -> Array:
-    _refuse_several(path)
+    _refuse_other_layouts(path)
     with Lines(path) as lines:
         sample = next(batches(islice(lines, _SAMPLE_LINES)), [])
         sample += islice(lines, max(4 - len(sample), 0))
     dialect = find_dialect(path, sample, decimal)
-    layout = _find_layout(path, [(line.number, dialect.fields(line.text)) for line in sample], header)
+    layout = _find_layout(path, sample, dialect, header)
     parts: list[Array] = []
     with Lines(path) as lines:
         for batch in batches(line for line in lines if line.number >= layout.first_line):
@@ -65,10 +65,13 @@ def read_text_matrix(
     return np.concatenate(parts).reshape(-1, layout.width)
 
 
-def _refuse_several(path: Path) -> None:
-    """Octave's text format marks its variables only in comments."""
+def _refuse_other_layouts(path: Path) -> None:
+    """Matrix Market and Octave say only in comments that their rows are not those of one matrix."""
     with path.open("rb") as stream:
-        if b"# Created by Octave" in stream.read(100):
+        if b"%matrixmarket" in (start := stream.read(100)).lower():
+            raise InputError("a Matrix Market file; read it with scipy.io.mmread, and save it as .npy")
+        if b"# Created by Octave" in start:
+            stream.seek(0)
             marks = [
                 line.split()[1]
                 for line in stream
@@ -78,13 +81,16 @@ def _refuse_several(path: Path) -> None:
                 raise InputError("Octave text with more than one plain matrix; save it with save -v7")
 
 
-def _find_layout(path: Path, rows: list[Row], header: bool | None) -> _Layout:
+def _find_layout(path: Path, sample: list[Line], dialect: Dialect, header: bool | None) -> _Layout:
     """Title rows and a header row come first. The rest are numbers, perhaps after a column of labels."""
+    rows = [(line.number, dialect.fields(line.text) or [""]) for line in sample]
     start = next(
         (index for index, (_, fields) in enumerate(rows) if not _is_heading(fields, rows[-1][1])), None
     )
     if start is None:
         raise InputError("it has no row of numbers")
+    while start and rows[start - 1][1] == [""]:
+        start -= 1
     line, fields = rows[start]
     heading = rows[start - 1][1] if start else None
     is_labelled_by_numbers = _counts_up(fields[1:]) and not fields[0]
@@ -102,25 +108,24 @@ def _find_layout(path: Path, rows: list[Row], header: bool | None) -> _Layout:
     if start == len(rows):
         raise InputError("it has a header and no row of numbers")
     line, fields = rows[start]
-    labelled = _has_labels(path, heading, rows[start:])
+    # Commas and spaces also occur in titles, so for them a longer heading proves nothing by itself.
+    if heading and len(heading) > len(fields) and (dialect.is_unmistakable or sample[start].text[-1] == ","):
+        raise fault(path, line, f"{len(fields)} entries, where the header has {len(heading)}")
+    labelled = _has_labels(heading, rows[start:])
     return _Layout(line, len(fields) - labelled, labelled)
 
 
 def _is_heading(fields: list[str], last: list[str]) -> bool:
     """A row with a typing error is not a heading, so it is reported and never dropped."""
-    if len(fields) > 1 and len(fields) == len(last) and all(map(_is_number, fields[1:])):
-        return not fields[0] and not any(fields)
+    if len(fields) == len(last) > 1 and all(map(_is_number, fields[1:])):
+        return False
     if len(fields) != len(last) and not _is_number(fields[0]):
-        return sum(map(_is_number, fields)) <= max(len(fields) // 2, 1) and not _begins_as_number(fields[0])
-    return not any(_is_number(field) or _begins_as_number(field) for field in fields)
+        return sum(map(_is_number, fields)) <= max(len(fields) // 2, 1) and not stands_for_number(fields[0])
+    return not any(_is_number(field) or stands_for_number(field) for field in fields)
 
 
 def _is_number(field: str) -> bool:
     return looks_numeric(field.replace(",", ".")) or bool(re.fullmatch("[a-fA-F]{2}", field))
-
-
-def _begins_as_number(field: str) -> bool:
-    return re.fullmatch(r"[(\[$+\N{MINUS SIGN}-]*\.?\d[^ ]*|NA|N/A|null|None", field, re.I) is not None
 
 
 def _counts_up(fields: Iterable[str]) -> bool:
@@ -135,7 +140,7 @@ def _like_the_rest(rows: list[Row]) -> bool:
     return all(field.lstrip("+-").isdigit() for _, fields in rows for field in fields)
 
 
-def _has_labels(path: Path, heading: list[str] | None, rows: list[Row]) -> bool:
+def _has_labels(heading: list[str] | None, rows: list[Row]) -> bool:
     firsts, width = [fields[0] for _, fields in rows], len(rows[0][1])
     if width < 2:
         return False
@@ -144,7 +149,7 @@ def _has_labels(path: Path, heading: list[str] | None, rows: list[Row]) -> bool:
     if heading and len(heading) == width - 1 and _counts_up(firsts) and not _like_the_rest(rows):
         return True
     return len(rows) > 1 and all(
-        first and not _is_number(first) and not _begins_as_number(first) for first in firsts
+        first and not _is_number(first) and not stands_for_number(first) for first in firsts
     )
 
 

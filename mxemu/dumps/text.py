@@ -24,7 +24,9 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 _PADDING = " \t\n\ufeff\xa0\u200b\x1a"
-_COMMENT = re.compile(r'^"?(#|%|//).*|(?<=[\s,;])(#|//).*')
+# A spreadsheet's #N/A, #DIV/0! or ##### stands for a number, so its row must not pass for a comment.
+_HASH = r"""#(?!(N/?[ADV]|[^\s#,;]{2,12}[!?])($|[\t,;"]| +[-+\d])|#{2,}[,;\t])"""
+_COMMENT = re.compile(rf'^"?({_HASH}|%|//|```).*|(?<=[\s,;])({_HASH}|//).*')
 
 
 class Line(NamedTuple):
@@ -112,9 +114,11 @@ class Lines:
                 raise fault(self._path, self._number, f"longer than the limit of {MAX_LINE:,} characters")
             # A leading tab is kept: it can stand for an empty first field.
             text = text.lstrip("\ufeff").rstrip(_PADDING)
-            if ("#" in text or "/" in text or "%" in text) and not text.lstrip().startswith("{"):
+            marked = "#" in text or "/" in text or "%" in text or "`" in text
+            if marked and not text.lstrip().startswith("{"):
                 text = _COMMENT.sub("", text.lstrip(" ")).rstrip()
-            if text.strip(' \t,;"'):
+            # pandas writes a NaN in a single column as "", which is no blank line.
+            if text.strip(' \t,;"') or text == '""':
                 yield Line(self._number, text)
 
     @property
@@ -146,6 +150,6 @@ def split_fields(text: str, separator: str | None) -> list[str]:
     except csv.Error:
         fields = None
     fields = [field.strip(_PADDING + "'") for field in fields or text.split(separator)]
-    while fields and not fields[-1]:
+    while len(fields) > 1 and not fields[-1]:
         fields.pop()
     return fields

@@ -19,6 +19,8 @@ from mxemu.units.architectures import architecture_named
 from mxemu.units.record import Unit
 
 _CALLS_PER_TASK = 16
+# For the progress bar: a GEMM call takes about as long as this many single results.
+_CALL_WEIGHT = 2000
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def verify(
     outcomes = [_prepared(source, model) for source in sources]
     if outcomes and all(outcome.skipped for outcome in outcomes):
         raise InputError(f"{outcomes[0].source.name}: {outcomes[0].skipped}")
-    done, total = 0, sum(outcome.source.count for outcome in outcomes if not outcome.skipped)
+    done, total = 0, sum(_weight(outcome.source) for outcome in outcomes if not outcome.skipped)
     tasks = (
         _Task(number, *check)
         for number, outcome in enumerate(outcomes)
@@ -101,6 +103,10 @@ def verify(
         if outcome.altered and not outcome.mismatches:
             raise AlteredResults(outcome.altered)
     return outcomes
+
+
+def _weight(source: Source | SeededSet) -> int:
+    return source.count * (_CALL_WEIGHT if isinstance(source, GemmCalls) else 1)
 
 
 def _prepared(source: Source | SeededSet, model: Model | None) -> Outcome:
@@ -127,7 +133,7 @@ def _checks(outcome: Outcome, model: Model, show: int) -> Iterator[Check]:
         while batch := list(islice(calls, _CALLS_PER_TASK)):
             with blaming(source.name):
                 units = [model.unit_for(call.labels) for call in batch]
-            yield len(batch), partial(check_calls, units, batch, start, show)
+            yield len(batch) * _CALL_WEIGHT, partial(check_calls, units, batch, start, show)
             start += sum(call.d.size for call in batch)
     elif isinstance(source, SeededSet) and unit:
         yield from source.checks(unit, show)

@@ -26,6 +26,7 @@ _HEX_FLOAT = re.compile(r"[+-]?0x(?=\.?[0-9a-f])([0-9a-f]{0,40})\.?([0-9a-f]{0,4
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([ed][+-]?[0-9]+)?")
 _INF = re.compile(r"[+-]?(inf(inity)?|∞|1\.#inf0*)")
 _NAN = re.compile(r"[+-]?([qs]?nan[qs]?(\(\w*\))?|1\.#(qnan|snan|ind)0*)")
+_NEARLY = re.compile(r"[(\[$+-]*\.?\d[^ ]*|#.*|n/?a|null|none|missing")
 
 
 class FieldError(InputError):
@@ -69,6 +70,11 @@ def looks_numeric(field: str) -> bool:
     if any(kind.fullmatch(field) for kind in (_DECIMAL, _HEX_FLOAT, _INF, _NAN)):
         return True
     return bool(_HEX.fullmatch(field)) and (field[0].isdigit() or len(field) in (4, 8, 16))
+
+
+def stands_for_number(field: str) -> bool:
+    """Whether a field is a number, a mistyped one or a missing one. Its row is data, never a heading."""
+    return _NEARLY.fullmatch(_folded(field)) is not None
 
 
 @cache

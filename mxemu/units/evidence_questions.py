@@ -23,7 +23,7 @@ def _reaches_its_floor(unit: "Unit") -> bool:
     return _is_fused(unit) and (unit.d_format is FP16 or unit.a_format in (BF16, TF32) or bool(unit.scaling))
 
 
-_QUESTIONS: dict[str, Callable[["Unit"], bool]] = {
+QUESTIONS: dict[str, Callable[["Unit"], bool]] = {
     "No raw capture of this chip is public; the rule rests on two papers that agree.": (
         lambda u: u.arch in ("cdna1", "cdna2")
     ),
@@ -86,4 +86,4 @@ _QUESTIONS: dict[str, Callable[["Unit"], bool]] = {
 
 
 def open_questions(unit: "Unit") -> tuple[str, ...]:
-    return tuple(question for question, concerns in _QUESTIONS.items() if concerns(unit))
+    return tuple(question for question, concerns in QUESTIONS.items() if concerns(unit))
