@@ -1,1 +1,1 @@
-"""What `mxemu bench` measures. Every figure is a ratio of two times from the same run."""
+"""What `mxemu bench` measures: ratios of times from one run, and what a new process needs."""

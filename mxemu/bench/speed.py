@@ -2,27 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 import mxemu
 from mxemu.bench.data import HALF_ZEROS, NORMAL, RAW, SPECIALS, SPREAD, blas, emulated, operand
-from mxemu.bench.timing import Measurement, best_times, time_ratio
+from mxemu.bench.timing import BLAS, Measurement, Settings, best_times, time_ratio
 from mxemu.formats import BF16, FP32
 from mxemu.units.record import Unit
 from mxemu.units.rules import FusedRule, LateAddRule
 
-BLAS = "float32 BLAS"
-
 _DOTS = 10**6, 16
 _SMALL_CALLS = 1000
-
-
-class Settings(NamedTuple):
-    size: int
-    """The edge of the square products. The other shapes scale with it."""
-    repeats: int
 
 
 def _rows() -> Iterator[tuple[str, float, Unit]]:
@@ -63,7 +54,7 @@ def rules(settings: Settings) -> Iterator[Measurement]:
     baseline = blas(*cube)
     for work, target, unit in _rows():
         ratio = time_ratio(emulated(unit, *cube), baseline, repeats=settings.repeats)
-        yield Measurement("rules", work, str(unit), ratio, BLAS, target)
+        yield Measurement(work, str(unit), ratio, BLAS, target)
 
 
 def data(settings: Settings) -> Iterator[Measurement]:
@@ -77,8 +68,8 @@ def data(settings: Settings) -> Iterator[Measurement]:
             calls["a user's unit"] = emulated(unit.replace(align_bits=min(unit.align_bits - 1, 25)), *cube)
         base, own, *others = best_times(baseline, *calls.values(), repeats=settings.repeats + 1)
         for kind, seconds in zip(list(calls)[1:], others, strict=True):
-            against = (seconds / base, BLAS, 200) if kind == RAW else (seconds / own, "its own row", 1.5)
-            measurement = Measurement("data", kind, str(unit), *against)
+            against = (seconds / base, BLAS, 200) if kind == RAW else (seconds / own, "x its own row", 1.5)
+            measurement = Measurement(kind, str(unit), *against)
             worst[kind] = max(worst.get(kind, measurement), measurement, key=lambda found: found.value)
     yield from worst.values()
 
@@ -89,16 +80,14 @@ def shapes(settings: Settings) -> Iterator[Measurement]:
         unit = mxemu.unit(arch, "bf16")
         for shape in ((1, edge, edge), (edge, edge, 1), (10, max(int(10**6 * shrink), 1), 10)):
             ratio = time_ratio(emulated(unit, *shape), blas(*shape), repeats=settings.repeats)
-            yield Measurement("shapes", " x ".join(map(str, shape)), str(unit), ratio, BLAS, 20)
+            yield Measurement(" x ".join(map(str, shape)), str(unit), ratio, BLAS, 20)
 
         vectors = max(int(_DOTS[0] * shrink), 1), _DOTS[1]
         narrow, single = ([operand(fmt, vectors, NORMAL, seed) for seed in (0, 1)] for fmt in (BF16, FP32))
         dots = partial(mxemu.dot, narrow[0], narrow[1], None, "bf16", arch, threads=1)
         ratio = time_ratio(dots, partial(np.einsum, "ij,ij->i", *single), repeats=settings.repeats)
-        yield Measurement(
-            "shapes", f"{vectors[0]} dots of {vectors[1]}", str(unit), ratio, "numpy.einsum", 10
-        )
-        yield Measurement("shapes", "16 x 16 x 16", str(unit), _small_call_ratio(arch, settings), BLAS, 30)
+        yield Measurement(f"{vectors[0]} dots of {vectors[1]}", str(unit), ratio, "x numpy.einsum", 10)
+        yield Measurement("16 x 16 x 16", str(unit), _small_call_ratio(arch, settings), BLAS, 30)
 
 
 def _small_call_ratio(arch: str, settings: Settings) -> float:

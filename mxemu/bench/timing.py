@@ -6,13 +6,21 @@ from typing import NamedTuple
 
 Call = Callable[[], object]
 
+BLAS = "x float32 BLAS"
+
+
+class Settings(NamedTuple):
+    size: int
+    """The edge of the square products. The other shapes scale with it."""
+    repeats: int
+
 
 class Measurement(NamedTuple):
-    table: str
     work: str
     unit: str
     value: float
-    relative_to: str
+    measure: str
+    """What the value counts."""
     at_most: float | None = None
     at_least: float | None = None
 

@@ -1,6 +1,7 @@
 """The operands of a batched product, as words, and how they are cut into tiles."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mxemu.formats import FP32, FP64, Array, Format
@@ -71,6 +72,6 @@ class Operands(NamedTuple):
         )
 
 
-def spans(size: int, length: int) -> list[slice]:
+def spans(size: int, length: int) -> Iterator[slice]:
     """range(size) in runs of `length`."""
-    return [slice(start, min(start + length, size)) for start in range(0, size, length)]
+    return (slice(start, min(start + length, size)) for start in range(0, size, length))

@@ -1,0 +1,68 @@
+"""How time follows threads and size; and what a new process needs in time and memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import mxemu
+from mxemu.bench.data import emulated
+from mxemu.bench.timing import Measurement, Settings, best_times, time_ratio
+from mxemu.tasks import available_cpus
+
+_ARCHS = ("h100", "mi300x")
+_GROWTH = 4
+_ALLOWANCE = 300e6
+
+_FIRST_RESULT = "import mxemu; mxemu.mfma([[0.1, 0.2]], [[0.3], [0.4]], 0.5, 'bf16', 'h100')"
+
+# Loading and compiling the kernels counts as extra memory, and so does the result.
+_EXTRA_MEMORY = """
+import re, sys, ml_dtypes, numpy, mxemu
+
+def kilobytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+size = int(sys.argv[1])
+a, b = (numpy.full((size, size), 1.1, ml_dtypes.bfloat16) for _ in range(2))
+before = kilobytes("VmRSS")
+mxemu.mfma(a, b, None, "bf16", sys.argv[2])
+print(1024 * (kilobytes("VmHWM") - before))
+"""
+
+
+def scaling(settings: Settings) -> Iterator[Measurement]:
+    cube, larger = (settings.size,) * 3, (_GROWTH * settings.size,) * 3
+    for arch in _ARCHS:
+        unit = mxemu.unit(arch, "bf16")
+        single = emulated(unit, *cube)
+        if available_cpus() > 1:
+            speed = time_ratio(single, emulated(unit, *cube, threads=2), repeats=2 * settings.repeats)
+            yield Measurement("speed on two threads", str(unit), speed, "x one thread", at_least=1.7)
+        (small,) = best_times(single, repeats=settings.repeats + 1)
+        (large,) = best_times(emulated(unit, *larger), repeats=1)
+        work = f"time per multiply-add at {larger[0]}^3"
+        yield Measurement(work, str(unit), large / _GROWTH**3 / small, f"x that at {cube[0]}^3", 1.3)
+
+
+def process(settings: Settings) -> Iterator[Measurement]:
+    with tempfile.TemporaryDirectory() as cache:
+        for state, limit in (("cold", 8), ("warm", 2)):
+            start = time.perf_counter()
+            _python(_FIRST_RESULT, NUMBA_CACHE_DIR=cache)
+            seconds = time.perf_counter() - start
+            yield Measurement(
+                f"first result, {state} cache", str(mxemu.unit("h100", "bf16")), seconds, "s", limit
+            )
+    if sys.platform == "linux":
+        for arch, size in zip(_ARCHS, (_GROWTH * settings.size, settings.size), strict=True):
+            bound = 4 * 3 * 4 * size**2 + _ALLOWANCE
+            share = int(_python(_EXTRA_MEMORY, str(size), arch)) / bound
+            unit = str(mxemu.unit(arch, "bf16"))
+            yield Measurement(f"extra memory at {size}^3", unit, share, f"x {bound / 1e6:.0f} MB", 1)
+
+
+def _python(program: str, *arguments: str, **environment: str) -> bytes:
+    return subprocess.check_output([sys.executable, "-c", program, *arguments], env=os.environ | environment)

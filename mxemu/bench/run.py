@@ -1,0 +1,41 @@
+"""The benchmark's tables, and the machine that they describe."""
+
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from mxemu.bench import ladder, resources, speed
+from mxemu.bench.timing import Measurement, Settings
+from mxemu.kernels.native import host
+from mxemu.kernels.simd.program import host_lanes
+from mxemu.tasks import available_cpus
+
+TABLES: dict[str, Callable[[Settings], Iterator[Measurement]]] = {
+    "rules": speed.rules,
+    "data": speed.data,
+    "shapes": speed.shapes,
+    "scaling": resources.scaling,
+    "process": resources.process,
+    "ladder": ladder.ladder,
+}
+
+
+def measure(table: str, settings: Settings) -> list[Measurement]:
+    with threadpool_limits(1):
+        return list(TABLES[table](settings))
+
+
+def machine() -> dict[str, Any]:
+    libraries = [info for info in threadpool_info() if info["user_api"] == "blas"]
+    described = (f"{x['internal_api']} {x['version']} {x.get('architecture', '')}".strip() for x in libraries)
+    return {
+        "cpu": host().cpu,
+        "cpus": available_cpus(),
+        "lanes": host_lanes(),
+        "blas": ", ".join(described) or "unknown",
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
