@@ -158,6 +158,10 @@ def _print_report(fit: Fit, workdir: Path, *, captured: bool) -> None:
         "no_model": f"no rule was found; the nearest misses {fit.mismatches:,} of {fit.cases:,} cases.",
         "flaky": f"the same inputs got different answers, in {fit.mismatches:,} of {fit.cases:,} cases.",
     }[fit.status]
+    if fit.status == "no_model" and fit.survivors:
+        verdict = (
+            "the device has several NaN words, and a rule has one. The nearest gives all its other bits."
+        )
     click.echo(f"{fit.status}: {verdict}\n{_ORIGINS[fit.origin]}")
     written = [workdir / UNIT_FILE] * (fit.unit is not None) + [workdir / REPORT_FILE]
     click.echo(plain(f"Wrote {' and '.join(map(str, written))}."))

@@ -18,6 +18,8 @@ from mxemu.probes.runner import EmulatedRunner, Runner
 # The most factors in one question about a flaky case, and the calls over which its repeats are spread.
 _FACTORS_PER_CALL = 1 << 20
 _CALLS = 3
+# A run may go on after a driver's or compiler's update.
+_IDENTITY = ("origin", "device", "target", "instruction")
 
 
 class FlakyError(Exception):
@@ -65,7 +67,7 @@ class Device:
 
     @property
     def origin(self) -> str:
-        return self._source.labels.origin if self._source.labels else "unknown"
+        return self.journal.device["origin"]
 
     def answer(self, cases: Cases) -> Array:
         self.asked += cases.size
@@ -81,6 +83,8 @@ class Device:
     def ask_first(self, cases: Cases) -> Answered:
         """Ask even if answers are stored, so that one folder never mixes two devices."""
         answered = Answered(cases, self.answer(cases))
+        if labels := self._source.labels:
+            self.journal.device = {name: getattr(labels, name) for name in _IDENTITY}
         self.confirm(answered)
         if not (entry := self.journal.find(_name(cases), cases.size)):
             self.journal.store(_name(cases), Entry(answered.d))

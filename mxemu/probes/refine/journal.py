@@ -35,6 +35,8 @@ class Journal:
         self, folder: PathLike | None, signature: Signature, source: str, seed: int, force: bool
     ) -> None:
         self.folder = None if folder is None else Path(folder)
+        self.device = {"origin": "unknown"}
+        """What the device says of itself. Every file of answers bears it, so none can change hands."""
         self._words = signature.d_format.word_dtype
         if self.folder:
             settings = {**signature_dict(signature), "source": source, "seed": seed, "suite": suites.VERSION}
@@ -44,6 +46,10 @@ class Journal:
         if not self.folder or not (path := self._path(name)).exists():
             return None
         body = read_document(path, "refine-answers", FILE_VERSION)
+        if body.get("device") != self.device:
+            raise InputError(
+                f"{path} holds the answers of {body.get('device')}, not of {self.device}; {START_AGAIN}"
+            )
         try:
             content = base64.b64decode(body["d"], validate=True)
         except (KeyError, TypeError, ValueError):
@@ -58,6 +64,7 @@ class Journal:
         if self.folder:
             content = entry.d.astype(self._words.newbyteorder("<")).tobytes()
             body = {
+                "device": self.device,
                 "passed": entry.passed,
                 "digest": digest(content),
                 "d": base64.b64encode(content).decode(),

@@ -60,7 +60,7 @@ class LiveLoop(Loop):
     ) -> None:
         super().__init__(spaces, seed, progress)
         self._device = device
-        self._cases = cases
+        self.total = cases
         self._executor = executor
         self._batches: list[Answered] = []
         self._chunks_used_for_fitting: set[int] = set()
@@ -83,14 +83,13 @@ class LiveLoop(Loop):
         return self._batches
 
     def simplest(self, wrong: Answered) -> Answered:
-        unit = self.fitter.unit
         few = wrong.select(sparsest(wrong.cases, EXAMPLES))
         self._device.confirm(few)
         seen = dict(zip(keys(few.cases), few.d, strict=True))
 
         def mismatches(cases: Cases) -> Array:
             answered = self._device.ask(cases)
-            differ: Array = answered.d != emulate(unit, cases, path="general")
+            differ = self.differ(self.predicted(cases), answered.d)
             seen.update(zip(keys(cases.select(differ)), answered.d[differ], strict=True))
             return differ
 
@@ -103,7 +102,7 @@ class LiveLoop(Loop):
         self._device.confirm(self.fitter.pool.answered)
 
     def _run_while_steady(self) -> Fit:
-        self.progress(0, self._cases)
+        self.progress(0, self.total)
         try:
             self.begin("probes", self._device.ask_first(self._probes()))
             self._batches += map(self._device.ask, self._stress())
@@ -111,12 +110,11 @@ class LiveLoop(Loop):
                 self.sift("stress")
                 if not self._separate() and not self.fitter.broaden() and self._validate():
                     break
+            self.doubt()
+            return self.fitted("suite")
         except NoModelError:
             wrong = self.wrong(self.fitter.pool.answered)
             return self.unexplained(self.fitter.pool.size, len(wrong.d), wrong)
-        self.doubt()
-        self.record("suite", self._cases, 0, 0)
-        return self.fitted(self._cases)
 
     def _probes(self) -> Cases:
         """The targeted vectors, and cases so sparse that each depends on only a few parameters."""
@@ -143,7 +141,7 @@ class LiveLoop(Loop):
         rounds, fruitless = len(self.rounds), 0
         while fruitless < _FRUITLESS_DRAWS:
             cases = self._aimed()
-            predicted = Answered(cases, emulate(self.fitter.unit, cases, path="general"))
+            predicted = Answered(cases, self.predicted(cases))
             disputed = self.against_rivals(predicted, self.fitter.rivals)
             if len(disputed):
                 self.learn("separation", self._device.ask(cases.select(disputed)), np.arange(len(disputed)))
@@ -164,7 +162,7 @@ class LiveLoop(Loop):
     def _validate(self) -> bool:
         """Whether the model passes the requested count of suite cases. It learns from the first that fail."""
         journal, unit = self._device.journal, self.fitter.unit
-        stamp = digest(json.dumps([__version__, unit.to_dict()]).encode())
+        stamp = digest(json.dumps([__version__, unit.to_dict(), self.nans_alike]).encode())
         passed = 0
 
         def unchecked() -> Iterator[_Chunk]:
@@ -172,27 +170,25 @@ class LiveLoop(Loop):
             for chunk in self._chunks(unit):
                 if (entry := journal.find(chunk.name, chunk.size)) and entry.passed == stamp:
                     passed += chunk.size
-                    self.progress(passed, self._cases)
+                    self.progress(passed, self.total)
                 else:
                     yield chunk
 
         for chunk, predicted in run_tasks(_predict, unchecked(), executor=self._executor, ordered=True):
             entry = journal.find(chunk.name, chunk.size)
             d = entry.d if entry else self._device.answer(predicted.cases)
-            agrees = np.array_equal(d, predicted.d)
-            journal.store(chunk.name, Entry(d, stamp if agrees else None))
-            if not agrees:
+            wrong = np.flatnonzero(self.differ(predicted.d, d))
+            journal.store(chunk.name, Entry(d, None if len(wrong) else stamp))
+            if len(wrong):
                 self._chunks_used_for_fitting.add(chunk.number)
                 self._batches.append(Answered(predicted.cases, d))
-                self.learn("suite", self._batches[-1], np.flatnonzero(d != predicted.d)[:EXAMPLES])
+                self.learn("suite", self._batches[-1], wrong[:EXAMPLES])
                 return False
             passed += chunk.size
-            self.progress(passed, self._cases)
+            self.progress(passed, self.total)
         return True
 
     def _chunks(self, unit: Unit) -> Iterator[_Chunk]:
         numbers = (number for number in count() if number not in self._chunks_used_for_fitting)
-        for start, number in zip(range(0, self._cases, suites.CHUNK_CASES), numbers, strict=False):
-            yield _Chunk(
-                self.signature, self.seed, number, min(suites.CHUNK_CASES, self._cases - start), unit
-            )
+        for start, number in zip(range(0, self.total, suites.CHUNK_CASES), numbers, strict=False):
+            yield _Chunk(self.signature, self.seed, number, min(suites.CHUNK_CASES, self.total - start), unit)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mxemu.formats import Array
-from mxemu.probes.cases import Signature, emulate
+from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.probes.refine.fitter import Fitter
 from mxemu.probes.refine.pool import Pool
 from mxemu.probes.refine.result import AnyNan, Counterexample, Fit, Ranges, Round, compact
@@ -29,12 +29,17 @@ class NoModelError(Exception):
 
 
 class Loop(ABC):
+    total: int
+    """How many cases a model must pass."""
+
     def __init__(self, spaces: Sequence[Space], seed: int, progress: Progress) -> None:
         self.signature: Signature = spaces[0].signature
         self.seed = seed
         self.random = np.random.default_rng(seed)
         self.progress = progress
         self.rounds: list[Round] = []
+        self.nans_alike = False
+        """Set once the answers hold two NaN words. No rule fits then, but the rest is still worth finding."""
         self._spaces = spaces
         self._passed: set[tuple[int, object]] = set()
 
@@ -89,29 +94,42 @@ class Loop(ABC):
         return np.flatnonzero(missed)
 
     def wrong(self, answered: Answered) -> Answered:
-        return answered.select(
-            emulate(self.fitter.unit, answered.cases, path="general", threads=1) != answered.d
-        )
+        return answered.select(self.differ(self.predicted(answered.cases), answered.d))
+
+    def predicted(self, cases: Cases) -> Array:
+        # A model seldom lasts long enough to repay compiling its SIMD path.
+        return emulate(self.fitter.unit, cases, path="general")
+
+    def differ(self, found: Array, wanted: Array) -> Array:
+        is_nan = self.signature.d_format.is_nan
+        differ: Array = found != wanted
+        return differ & ~(is_nan(found) & is_nan(wanted)) if self.nans_alike else differ
 
     def record(self, source: str, cases: int, mismatches: int, learned: int) -> None:
         families = tuple(space.family for space in self._spaces if space.family in self.fitter.survivors)
         self.rounds.append(Round(source, cases, mismatches, learned, families, self.fitter.unit))
 
-    def fitted(self, cases: int) -> Fit:
+    def fitted(self, source: str) -> Fit:
+        """The result once the model has passed every case, unless its NaN words were let pass."""
+        if self.nans_alike:
+            self.nans_alike = False
+            raise NoModelError
+        self.record(source, self.total, 0, 0)
         return self.result(
-            status="fit", unit=self.fitter.unit, cases=cases, mismatches=0, survivors=self._ranges()
+            status="fit", unit=self.fitter.unit, cases=self.total, mismatches=0, survivors=self._ranges()
         )
 
     def unexplained(self, cases: int, mismatches: int, wrong: Answered) -> Fit:
-        nearest, examples = self.fitter.unit, self.simplest(wrong)
-        expected = emulate(nearest, examples.cases, path="general")
+        examples = self.simplest(wrong)
+        expected = self.predicted(examples.cases)
         counterexamples = tuple(
             Counterexample.of(self.signature, examples.cases.select(i), [answer], expected[i])
             for i, answer in enumerate(examples.d)
         )
         return self.result(
             status="no_model",
-            nearest=nearest,
+            nearest=self.fitter.unit,
+            survivors=self._ranges(),
             cases=cases,
             mismatches=mismatches,
             counterexamples=counterexamples,
@@ -122,13 +140,15 @@ class Loop(ABC):
 
     def _refit(self, source: str, cases: int, mismatches: int, learned: int) -> None:
         pool = self.fitter.pool
+        self.nans_alike = len(pool.nan_words) > 1
         for search in range(_SEARCHES):
+            self.progress(0, self.total)
             found = self.fitter.update()
             self.record(source, cases, mismatches, learned)
-            if found and len(pool.nan_words) <= 1:
+            if found:
                 return
             self.doubt()
-            if found or search == _SEARCHES - 1:
+            if search == _SEARCHES - 1:
                 raise NoModelError
             # A minimal case depends on few parameters, so it shows a search the way.
             wrong = self.wrong(pool.answered)
@@ -139,7 +159,7 @@ class Loop(ABC):
     def _refuting(self, index: int, batch: Answered) -> Array:
         unit = self.fitter.unit
         if (index, unit) not in self._passed:
-            if len(wrong := np.flatnonzero(emulate(unit, batch.cases, path="general") != batch.d)):
+            if len(wrong := np.flatnonzero(self.differ(self.predicted(batch.cases), batch.d))):
                 return wrong[:EXAMPLES]
             self._passed.add((index, unit))
         rivals = list(self._untried_rivals(index))

@@ -24,12 +24,12 @@ class RecordedLoop(Loop):
     def __init__(self, spaces: Sequence[Space], seed: int, progress: Progress, captures: Captures) -> None:
         super().__init__(spaces, seed, progress)
         self._captures = captures
-        self._count, answers = 0, b""
+        self.total, answers = 0, b""
         for batch in self._read():
-            self._count, answers = self._count + len(batch.d), digest(answers, batch.d.tobytes()).encode()
+            self.total, answers = self.total + len(batch.d), digest(answers, batch.d.tobytes()).encode()
         self.source = f"captures {answers.decode()}"
         """What tells these results from others in a run's folder."""
-        if not self._count:
+        if not self.total:
             raise InputError(
                 f"the captures hold no result for {describe(self.signature)} whose bits are all known"
             )
@@ -44,17 +44,16 @@ class RecordedLoop(Loop):
             self.sift("captures")
             while self.fitter.broaden():
                 self.sift("captures")
+            return self.fitted("captures")
         except NoModelError:
             return self._failure()
-        self.record("captures", self._count, 0, 0)
-        return self.fitted(self._count)
 
     def batches(self) -> Iterator[Answered]:
         done = 0
         for batch in self._read():
             yield batch
             done += len(batch.d)
-            self.progress(done, self._count)
+            self.progress(done, self.total)
 
     def simplest(self, wrong: Answered) -> Answered:
         return wrong.select(sparsest(wrong.cases, EXAMPLES))
@@ -69,7 +68,7 @@ class RecordedLoop(Loop):
                 yield Answered(cases, d).select(slice(start, start + size))
 
     def _sample(self) -> Answered:
-        share = max(_POOL_FACTORS // self.signature.k, 64) / self._count
+        share = max(_POOL_FACTORS // self.signature.k, 64) / self.total
         return Answered.joined(
             [batch.select(self.random.random(len(batch.d)) < share) for batch in self._read()]
         )
@@ -90,9 +89,9 @@ class RecordedLoop(Loop):
                 answers.get(key, set()).add(word)
         torn = {key: index for index, key in enumerate(keys(suspects.cases)) if len(answers[key]) > 1}
         if not torn:
-            return self.unexplained(self._count, mismatches, suspects)
+            return self.unexplained(self.total, mismatches, suspects)
         examples = tuple(
             Counterexample.of(self.signature, suspects.cases.select(index), sorted(answers[key]))
             for key, index in list(torn.items())[:EXAMPLES]
         )
-        return self.result(status="flaky", cases=self._count, mismatches=len(torn), counterexamples=examples)
+        return self.result(status="flaky", cases=self.total, mismatches=len(torn), counterexamples=examples)

@@ -94,7 +94,8 @@ class Fit:
     mismatches: int
     rounds: tuple[Round, ...]
     survivors: Mapping[str, Ranges] = field(default_factory=dict, repr=False)
-    """For each family that fits, the surviving values of each field."""
+    """For each family that fits, the surviving values of each field. Without a `unit`, there are
+    survivors only if the device differs from them in nothing but its several NaN words."""
     counterexamples: tuple[Counterexample, ...] = ()
 
     @property

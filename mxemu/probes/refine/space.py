@@ -93,7 +93,7 @@ class Space:
         return _unit(self.signature, self.rule_type(**values, flush=flush, nan=nan), padded)
 
     def row_like(self, rule: Rule) -> Array:
-        return self.row_with(_spread(rule))
+        return self.row_with({**_spread(rule), "step": min(rule.step, self.signature.k)})
 
     def row_with(self, values: dict[str, Any]) -> Array:
         """The plain rule with those of these values that the family has."""
