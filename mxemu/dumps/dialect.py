@@ -55,7 +55,7 @@ def find_dialect(path: Path, sample: Sequence[Line], decimal: str | None) -> Dia
         return Dialect(separator, decimal)
     fields = [(line, field) for line in rows for field in split_fields(_bare(line.text), separator)]
     with_commas = [(line, field) for line, field in fields if re.search(r"\d,\d|^[+-]?,\d", field)]
-    with_points = [(line, field) for line, field in fields if re.search(r"\d\.\d", field)]
+    with_points = [(line, field) for line, field in fields if re.match(r"[^xX]*\d\.\d", field)]
     if with_commas and with_points:
         (line, field), point = with_commas[0], with_points[0][1]
         cause = f"{quoted(field)} has a comma and {quoted(point)} a point"

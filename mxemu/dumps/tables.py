@@ -10,7 +10,7 @@ import numpy as np
 
 from mxemu.dumps.dialect import Dialect, find_dialect
 from mxemu.dumps.npy import check_size
-from mxemu.dumps.text import Line, Lines, batches, fault, quoted
+from mxemu.dumps.text import Line, Lines, batches, fault, open_text, quoted
 from mxemu.dumps.words import FieldError, looks_numeric, parse_words, stands_for_number, value_of
 from mxemu.errors import InputError
 from mxemu.formats import Array, Format
@@ -19,6 +19,7 @@ _SAMPLE_LINES = 200
 _PLAIN = re.compile(r"[0-9eE.+-]*")
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _PREFIXED = re.compile(r"0[xX][0-9a-fA-F]+|0[bB][01]{4,}")
+_OCTAVE_PART = re.compile(r"\s*# (name:|ndims:|nnz:|type: (range|diag|double_range|permutation))")
 GIVE_FORMAT = "give one format with --fmt (in Python, fmt)"
 SETTLE_BITS = "say which with --values or --bits (in Python, bits=False or True)"
 _SETTLE_HEADER = "say which with --header or --no-header (in Python, header=True or False)"
@@ -67,18 +68,13 @@ def read_text_matrix(
 
 def _refuse_other_layouts(path: Path) -> None:
     """Matrix Market and Octave say only in comments that their rows are not those of one matrix."""
-    with path.open("rb") as stream:
-        if b"%matrixmarket" in (start := stream.read(100)).lower():
+    with open_text(path) as stream:
+        start = stream.read(100)
+        if "%matrixmarket" in start.lower():
             raise InputError("a Matrix Market file; read it with scipy.io.mmread, and save it as .npy")
-        if b"# Created by Octave" in start:
-            stream.seek(0)
-            marks = [
-                line.split()[1]
-                for line in stream
-                if re.match(rb"# (name|ndims|nnz):|# type: (range|diag|double_range)", line)
-            ]
-            if marks != [b"name:"]:
-                raise InputError("Octave text with more than one plain matrix; save it with save -v7")
+        stream.seek(0)
+        if "# Created by Octave" in start and sum(1 for line in stream if _OCTAVE_PART.match(line)) > 1:
+            raise InputError("Octave text with more than one plain matrix; save it with save -v7")
 
 
 def _find_layout(path: Path, sample: list[Line], dialect: Dialect, header: bool | None) -> _Layout:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
-from mxemu.errors import FileFormatError, MxemuError
+from mxemu.errors import FileFormatError, MissingExtraError, MxemuError
 
 MAX_LINE = 1 << 26
 _BATCH_CHARACTERS = 1 << 20
@@ -55,7 +55,7 @@ def blaming(where: object) -> Iterator[None]:
     """Report any bad input met inside as a fault of this file or line."""
     try:
         yield
-    except FileFormatError:
+    except (FileFormatError, MissingExtraError):
         raise
     except MxemuError as error:
         raise FileFormatError(f"{where}: {error}") from error
@@ -73,6 +73,12 @@ def open_binary(path: Path) -> BinaryIO:
 def first_bytes(path: Path) -> bytes:
     with open_binary(path) as stream:
         return stream.read(_SNIFF_BYTES)
+
+
+def open_text(path: Path) -> TextIO:
+    encoding = _encoding(first_bytes(path))
+    # Numbers are ASCII, so a title or comment in a legacy encoding does no harm.
+    return io.TextIOWrapper(open_binary(path), encoding, errors="replace")
 
 
 def first_text(path: Path) -> str:
@@ -96,9 +102,7 @@ class Lines:
     def __init__(self, path: Path, start: Place | None = None) -> None:
         position, self._number = start or Place()
         self._path = path
-        encoding = _encoding(first_bytes(path))
-        # Numbers are ASCII, so a title or comment in a legacy encoding does no harm.
-        self._stream: TextIO = io.TextIOWrapper(open_binary(path), encoding, errors="replace")
+        self._stream = open_text(path)
         self._stream.seek(position)
 
     def __enter__(self) -> "Lines":

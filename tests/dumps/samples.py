@@ -61,7 +61,7 @@ SAVINGS = {
     "no final newline": str.rstrip,
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "comments": lambda text: "# run 3, 12 o'clock\n" + text.replace("\n", "\n% 1 2\n// 3\n"),
-    "Latin-1 comment": lambda text: ("# Größe\n" + text).encode("latin-1"),
+    "Latin-1 comment": lambda text: "# Größe\n".encode("latin-1") + text.encode(),
     "padding": _lines(lambda line: f"  {line} \t"),
     "code fence": lambda text: f"```text\n{text}```\n",
 }
