@@ -91,7 +91,7 @@ class Accumulation(Study[tuple[str, str, int]]):
                     x_label="length K",
                     y_label=label,
                     y_scale=scale,
-                    variant="chain",
+                    variant=lambda row: row["chain"],
                 )
                 for column, label, scale in measures
             ]

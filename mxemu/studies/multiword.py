@@ -64,9 +64,10 @@ class Multiword(Study[tuple[str, int, int]]):
     method = (
         "A 10 by K matrix times a K by 10 one, with magnitudes spread from 1e-10 to 1e10 and random signs. "
         "Each entry is split into words of the format, and mxemu.multiword adds the products of words, "
-        "inside the unit or outside it in IEEE fp32. 'error' is norm(C - AB) / (norm(A) norm(B)) in the "
-        "infinity norm, against the float64 product. IEEE fp32 rounds the matrices to fp32 and does one "
-        "fused multiply-add per k. The experiment is that of Khattak, Mikaitis and Graziani."
+        "inside the unit, or outside it in IEEE fp32 after every 'promote_every' k. 'error' is norm(C - AB) "
+        "/ (norm(A) norm(B)) in the infinity norm, against the float64 product. IEEE fp32 rounds the "
+        "matrices to fp32 and does one fused multiply-add per k. The experiment is that of Khattak, "
+        "Mikaitis and Graziani."
     )
     default_archs = ("cdna1", "cdna2", "cdna3", "ampere", "hopper", "blackwell")
     default_fmts = ("fp16", "bf16", "tf32", "fp8")
@@ -148,7 +149,7 @@ class Multiword(Study[tuple[str, int, int]]):
                     y="error",
                     x_label="length K",
                     y_label="normwise error",
-                    variant="accumulate",
+                    variant=lambda row: row["accumulate"] and f"sum {row['accumulate']} the unit",
                 )
                 for words in self._word_counts(fmt)
             ]

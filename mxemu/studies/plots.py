@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
@@ -45,8 +46,8 @@ _UNIT_FILE_LOOKS = [Look("#7f7f7f", "d"), Look("#8c564b", "H"), Look("#b9a98c", 
 _DASHES = ("-", "--", ":", "-.")
 _STYLE = {"font.size": 10, "axes.titlesize": 10.5, "axes.grid": True, "grid.color": "#e6e6e6"}
 _PANEL_INCHES = (3.9, 2.7)
-_MARKERS_PER_CURVE = 3
-_NOTE = "Markers are staggered, so that curves that coincide all show. A log axis leaves out exact zeros."
+_MARKERS_PER_CURVE = 2
+_NOTE = "Curves that coincide take turns on top, and markers are staggered. A log axis leaves out zeros."
 
 
 def as_png(title: str, grid: list[list[Panel]]) -> bytes:
@@ -64,7 +65,7 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
     spare = cycle(_UNIT_FILE_LOOKS)
     looks = {arch: look for arch, look in LOOKS.items() if arch in archs}
     looks |= {arch: next(spare) for arch in archs if arch not in LOOKS}
-    variants = dict.fromkeys(row[panel.variant] for panel in panels if panel.variant for row in panel.rows)
+    variants = dict.fromkeys(panel.variant(row) for panel in panels for row in panel.rows)
     dashes = dict(zip(filter(None, variants), cycle(_DASHES)))
 
     across = max(map(len, grid))
@@ -86,27 +87,37 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
     return figure
 
 
-def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[Any, Any]) -> None:
+def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[str, Any]) -> None:
     curves = _curves(panel, list(looks))
+    segments = []
     for rank, ((arch, variant), (x, y)) in enumerate(curves.items()):
         (colour, marker), dash = looks[arch], dashes.get(variant, "-")
-        if axes.get_yscale() == "log":
-            y = np.where(y > 0, y, np.nan)
-        # Earlier curves are wider, so they show on both sides of any that covers them.
-        share = (rank + 0.5) / len(curves)
-        axes.plot(x, y, color=colour, linestyle=dash, linewidth=2.7 - 1.8 * share)
-        places, lone = _marker_places(axes, x, y, share)
+        drawn = np.isfinite(y) & ((y > 0) | (axes.get_yscale() != "log"))
+        joined = np.pad(drawn[:-1] & drawn[1:], 1)
+        lone = drawn & ~joined[:-1] & ~joined[1:]
+        points = np.column_stack([x, y])
+        for end in np.flatnonzero(joined).tolist():
+            # The stack of curves flips and rotates along x, so that those that coincide take turns on top.
+            height = (-1) ** end * ((rank + end - end % 2) % len(curves))
+            segments.append((height, points[end - 1 : end + 1], colour, dash))
+        axes.update_datalim(points[drawn])
         marks: dict[str, Any] = {"color": colour, "marker": marker, "linestyle": "", "zorder": 3}
+        places = _marker_places(axes, x, np.where(drawn & ~lone, y, np.nan), rank, len(curves))
         axes.plot(*places, markersize=6, markerfacecolor=colour if dash == "-" else "white", **marks)
-        axes.plot(x[lone], y[lone], markersize=15 - 11 * share, markerfacecolor="none", **marks)
+        # A point that no line reaches has no place to shift its marker to, so these nest.
+        axes.plot(*points[lone].T, markersize=15 - 11 * rank / len(curves), markerfacecolor="none", **marks)
+    if segments:
+        _, ends, colours, styles = zip(*sorted(segments, key=lambda segment: segment[0]), strict=True)
+        lines = LineCollection(ends, colors=colours, linestyles=list(styles), linewidths=1.8, zorder=2)
+        axes.add_collection(lines, autolim=False)
     axes.set_title(printable(panel.title), parse_math=False)
     axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
 
 
-def _curves(panel: Panel, archs: list[str]) -> dict[tuple[str, Any], tuple[Array, Array]]:
-    samples: dict[tuple[str, Any], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _curves(panel: Panel, archs: list[str]) -> dict[tuple[str, str], tuple[Array, Array]]:
+    samples: dict[tuple[str, str], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in sorted(panel.rows, key=lambda row: (archs.index(row["arch"]), row[panel.x])):
-        samples[row["arch"], row[panel.variant] if panel.variant else None][row[panel.x]].append(row[panel.y])
+        samples[row["arch"], panel.variant(row)][row[panel.x]].append(row[panel.y])
     return {
         key: (np.array(list(by_x), float), np.array([np.median(ys) for ys in by_x.values()]))
         for key, by_x in samples.items()
@@ -120,7 +131,9 @@ def _set_scales(axes: Axes, panel: Panel, values: Array) -> None:
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if not sizes.size:
         axes.set_ylim(-0.05, 1.05)
-    if panel.y_scale == "linear" or not sizes.size:
+        return
+    if panel.y_scale == "linear":
+        axes.update_datalim([(0, 0)], updatex=False)
         return
     if panel.y_scale == "log":
         axes.set_yscale("log")
@@ -136,22 +149,21 @@ def _set_scales(axes: Axes, panel: Panel, values: Array) -> None:
     axes.yaxis.set_minor_locator(NullLocator())
 
 
-def _marker_places(axes: Axes, x: Array, y: Array, share: float) -> tuple[tuple[Array, Array], Array]:
-    """Places along the line as it is drawn, shifted by `share`; and which points no line reaches."""
+def _marker_places(axes: Axes, x: Array, y: Array, rank: int, curves: int) -> tuple[Array, Array]:
+    """Places that the panel's other curves leave free: measured points, if there are enough to share."""
+    drawn = np.flatnonzero(np.isfinite(y))
+    if not len(drawn) or len(drawn) >= 2 * curves:
+        own = drawn[rank::curves]
+        return x[own], y[own]
     to_x, to_y = axes.xaxis.get_transform(), axes.yaxis.get_transform()
-    drawn = np.isfinite(y)
-    joined = np.pad(drawn, 1)
-    lone = drawn & ~joined[:-2] & ~joined[2:]
-    if not (drawn & ~lone).any():
-        return (x[:0], y[:0]), lone
     along = to_x.transform(x)
-    fractions = (np.arange(_MARKERS_PER_CURVE) + share) / _MARKERS_PER_CURVE
-    places = along[drawn][0] + fractions * np.ptp(along[drawn])
-    heights = np.interp(places, along, to_y.transform(np.where(drawn, y, np.nan)))
-    return (to_x.inverted().transform(places), to_y.inverted().transform(heights)), lone
+    fractions = (np.arange(_MARKERS_PER_CURVE) + (rank + 0.5) / curves) / _MARKERS_PER_CURVE
+    places = along[drawn[0]] + fractions * np.ptp(along[drawn])
+    heights = np.interp(places, along, to_y.transform(y))
+    return to_x.inverted().transform(places), to_y.inverted().transform(heights)
 
 
-def _add_legend(figure: Figure, looks: dict[str, Look], dashes: dict[Any, Any]) -> None:
+def _add_legend(figure: Figure, looks: dict[str, Look], dashes: dict[str, Any]) -> None:
     entries = [(_legend_name(arch), Line2D([], [], color=c, marker=m)) for arch, (c, m) in looks.items()]
     if len(dashes) > 1:
         entries += [(name, Line2D([], [], color="#666666", linestyle=dash)) for name, dash in dashes.items()]

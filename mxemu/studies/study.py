@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -28,8 +28,8 @@ class Panel:
     x_scale: str = "log"
     y_scale: str = "log"
     """linear, log, or symlog for values of both signs."""
-    variant: str | None = None
-    """A column whose values are told apart by dashes."""
+    variant: Callable[[Row], str] = lambda row: ""
+    """Names the kind of a row's curve. Kinds are told apart by dashes."""
 
 
 @dataclass(frozen=True, kw_only=True)
