@@ -25,6 +25,7 @@ _HOMES = {
     "mfma": "ops.products",
     "multiword": "ops.multiword",
     "refine": "probes.refine",
+    "save_dump": "dumps.saving",
     "to_bits": "ops.casting",
     "to_e4m3fnuz": "ops.fnuz",
     "unit": "units.lookup",
@@ -50,6 +51,7 @@ __all__ = [
     "mfma",
     "multiword",
     "refine",
+    "save_dump",
     "to_bits",
     "to_e4m3fnuz",
     "unit",
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from mxemu.analysis.explain import explain
     from mxemu.analysis.identify import identify
     from mxemu.dumps.matrices import load_matrix
+    from mxemu.dumps.saving import save_dump
     from mxemu.errors import ConversionWarning, MxemuError
     from mxemu.ops.casting import cast, from_bits, to_bits
     from mxemu.ops.fnuz import to_e4m3fnuz

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import secrets
+import stat
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +16,9 @@ from mxemu.errors import FileFormatError, InputError
 PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 64 << 20
+
+# A JSON string cannot span lines, so no data starts a line in these ways.
+_COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
 
 
 def refuse_overwrite(path: PathLike, *, force: bool) -> None:
@@ -71,8 +77,10 @@ def open_envelope(document: object, kind: str, newest: int, source: PathLike) ->
 
 
 def read_json(path: PathLike) -> Any:
-    """Parse a JSON file in UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Parse a JSON file in UTF-8, -16 or -32. It may have a byte-order mark and comment lines."""
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise FileFormatError(f"{path}: not a regular file")
         with open(path, "rb") as stream:
             content = stream.read(MAX_JSON_BYTES + 1)
     except OSError as error:
@@ -80,11 +88,22 @@ def read_json(path: PathLike) -> Any:
     if len(content) > MAX_JSON_BYTES:
         raise FileFormatError(f"{path}: larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file")
     try:
-        return json.loads(content)
+        text = _COMMENT_LINE.sub("", content.decode(json.detect_encoding(content)))
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise FileFormatError(f"{path}: the file is empty") from error
         raise FileFormatError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from error
     except (ValueError, RecursionError) as error:
         raise FileFormatError(f"{path}: not valid JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{name!r} is given more than once")
+    return entries
 
 
 def read_document(path: PathLike, kind: str, newest: int) -> dict[str, Any]:

@@ -88,6 +88,26 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, edit, message):
         mxemu.load_unit(edited(tmp_path, edit))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_an_editor_saves_it(tmp_path, encoding):
+    path = edited(tmp_path, lambda unit: None)
+    text = "# mine\n\n" + path.read_text().replace('  "rule"', '  // tuned\n  "rule"')
+    path.write_text(text, encoding, newline="\r\n")
+    assert mxemu.load_unit(path) == H100
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("\n", "is empty"), ('{"step": 1, "step": 2}', "'step' is given more than once"), ("#\n{,", "line 2")],
+)
+def test_a_file_that_is_not_json(tmp_path, text, message):
+    (tmp_path / "unit.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        mxemu.load_unit(tmp_path / "unit.json")
+    with pytest.raises(ValueError, match="not a regular file"):
+        mxemu.load_unit(tmp_path)
+
+
 VERSION_1 = {
     "fused": H100.replace(align_bits=16, carry_bits=3, flush=("a", "sums")),
     "lowered": mxemu.unit("h100", ("e4m3", "e5m2"), instruction="mma.sync", acc="fp16"),
