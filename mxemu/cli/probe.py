@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from mxemu.cli.names import arch_or_unit, format_names
 from mxemu.cli.output import force_option, json_option, plain, print_json, progress_bar
 from mxemu.cli.probe_report import report_on
+from mxemu.cli.scheduler import scheduler_options
 from mxemu.errors import InputError
 from mxemu.files import refuse_overwrite
 from mxemu.formats import E4M3, FP32, FP64, UE4M3, UE8M0, format_named
@@ -21,12 +22,14 @@ from mxemu.probes.kits.folder import DEFAULT_CASES
 from mxemu.probes.protocol import checked_signature, describe
 from mxemu.probes.runner import EmulatedRunner, Runner, RunnerError
 from mxemu.probes.vectors import as_cases, targeted
+from mxemu.tasks import open_executor
 from mxemu.units.architectures import architecture_named
 from mxemu.units.lookup import format_pair, unit
 from mxemu.units.record import Scaling, Unit
 
 _FORMAT_OPTIONS = {"fmt", "acc", "k", "scale", "scale_block"}
 _SUITE_OPTIONS = {"cases", "seed"}
+_READING_OPTIONS = {"timeout", "scheduler", "workers"}
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,7 @@ class _Names:
 @click.option(
     "--timeout", default=60.0, show_default=True, metavar="SECONDS", help="A runner's time per chunk."
 )
-@click.option(
-    "--workers", type=int, metavar="N", help="Threads that check a capture.  [default: one per CPU]"
-)
+@scheduler_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FOLDER", help="Where to write.")
 @force_option
 @json_option
@@ -105,6 +106,7 @@ def command(
     cases: int,
     seed: int,
     timeout: float,
+    scheduler: str | None,
     workers: int | None,
     output: Path | None,
     force: bool,
@@ -143,7 +145,9 @@ def command(
         signature = Signature.of(known) if known else names.signature()
         found = [_capture(device, signature, output, cases, seed, force)]
         force = True  # The compact form follows the capture that it was made from.
-    agrees = report_on(found, model, names.instruction, output, workers=workers, force=force, as_json=as_json)
+    with open_executor(scheduler, workers=workers) as executor:
+        settings: dict[str, Any] = {"executor": executor, "force": force, "as_json": as_json}
+        agrees = report_on(found, model, names.instruction, output, **settings)
     raise SystemExit(0 if agrees else 1)
 
 
@@ -162,35 +166,50 @@ def _check_usage(read: bool, runner: str | None, emulate: str | None) -> None:
     elif emulate is not None:
         mode, idle = "--emulate", {"no_kit", "timeout"}
     elif "arch" in given and "no_kit" not in given:
-        mode, idle = "a kit", {"timeout", "workers"}
+        mode, idle = "a kit", _READING_OPTIONS
     else:
-        mode, idle = "vectors alone", {*_SUITE_OPTIONS, "timeout", "workers"}
+        mode, idle = "vectors alone", _SUITE_OPTIONS | _READING_OPTIONS
     if unused := sorted(given & idle):
         raise click.UsageError(f"--{unused[0].replace('_', '-')} does not go with {mode}")
 
 
+class _Folder(NamedTuple):
+    kind: str
+    subjects: list[str]
+    contents: dict[str, bytes]
+    advice: str
+
+
 def _write_folder(
-    names: _Names, folder: Path, no_kit: bool, suite: dict[str, int], force: bool, as_json: bool
+    names: _Names, path: Path, no_kit: bool, suite: dict[str, int], force: bool, as_json: bool
 ) -> None:
     if names.arch is None or no_kit:
-        model = None if names.arch is None else names.unit(names.arch)
-        signature = Signature.of(model) if model else names.signature()
-        contents, subjects = kits.vector_files(signature, model), [describe(signature)]
-        what, advice = "vectors", f"{folder / 'README.md'} says how to run them."
+        folder = _vectors_folder(names, path)
     else:
-        units = _kit_units(names, names.arch)
-        contents, subjects = kits.kit_files(units, **suite), list(map(str, units))
-        quoted = shlex.quote(str(folder))
-        what = "vectors and a kit"
-        advice = (
-            f"On the GPU's machine: make -C {quoted} -j8 run\nThen: mxemu probe --read {quoted} -o results"
-        )
-    kits.write_folder(folder, contents, force=force)
+        try:
+            folder = _kit_folder(_kit_units(names, names.arch), path, suite)
+        except kits.NoKitError as error:
+            folder = _vectors_folder(names, path, f"Note: {error}.\n")
+    kits.write_folder(path, folder.contents, force=force)
     if as_json:
-        print_json({"folder": str(folder), "for": subjects, "files": sorted(contents)})
+        report = {"folder": str(path), "kit": "Makefile" in folder.contents, "for": folder.subjects}
+        print_json({**report, "files": sorted(folder.contents)})
     else:
-        subject = subjects[0] if len(subjects) == 1 else f"{len(subjects)} units"
-        click.echo(plain(f"Wrote {what} for {subject} to {folder}.\n{advice}"))
+        subject = folder.subjects[0] if len(folder.subjects) == 1 else f"{len(folder.subjects)} units"
+        click.echo(plain(f"Wrote {folder.kind} for {subject} to {path}.\n{folder.advice}"))
+
+
+def _vectors_folder(names: _Names, path: Path, note: str = "") -> _Folder:
+    model = None if names.arch is None else names.unit(names.arch)
+    signature = Signature.of(model) if model else names.signature()
+    advice = f"{note}{path / 'README.md'} says how to run them."
+    return _Folder("vectors", [describe(signature)], kits.vector_files(signature, model), advice)
+
+
+def _kit_folder(units: list[Unit], path: Path, suite: dict[str, int]) -> _Folder:
+    quoted = shlex.quote(str(path))
+    advice = f"On the GPU's machine: make -C {quoted} -j8 run\nThen: mxemu probe --read {quoted} -o results"
+    return _Folder("vectors and a kit", list(map(str, units)), kits.kit_files(units, **suite), advice)
 
 
 def _kit_units(names: _Names, arch: str) -> list[Unit]:

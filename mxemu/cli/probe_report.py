@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 
 import click
@@ -25,7 +26,7 @@ def report_on(
     instruction: str | None,
     folder: Path | None,
     *,
-    workers: int | None,
+    executor: Executor,
     force: bool,
     as_json: bool,
 ) -> bool:
@@ -35,7 +36,7 @@ def report_on(
     reports, entries = [], []
     for capture, model, target in zip(captures, models, targets, strict=True):
         with progress_bar(f"Checking {stem(capture)}") as advance:
-            found = report(capture, model, workers=workers, progress=advance)
+            found = report(capture, model, executor=executor, progress=advance)
         if target:
             kits.make_folder(target.parent)
             capture_compact.write_compact(target, capture, model, found.tally)
@@ -71,7 +72,8 @@ def _mismatches(found: Report) -> str:
 def _print_report(found: Report, compact: Path | None) -> None:
     capture, said = found.capture, found.capture.labels
     click.echo(plain(f"{capture.path}: {describe(capture.signature)}"))
-    click.echo(plain(", ".join(filter(None, said[1:])) or "an unnamed device"))
+    device = ", ".join(filter(None, said[1:])) or "an unnamed device"
+    click.echo(plain(" ".join(device.split())))
     if said.origin != "hardware":
         click.echo("These answers are model output, and no evidence about any hardware.")
     if found.interrupted:

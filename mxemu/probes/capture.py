@@ -78,6 +78,11 @@ class Capture(ABC):
     def answers(self, index: int, cases: Cases, guess: Array | None = None) -> tuple[Array, Array]:
         """The rows of a chunk whose results are known, and those results. A right `guess` can save work."""
 
+    def _damaged(self, index: int) -> FileFormatError:
+        return FileFormatError(
+            f"{self.path}: chunk {index} is damaged: its outputs do not match their digest"
+        )
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FullCapture(Capture):
@@ -89,7 +94,7 @@ class FullCapture(Capture):
     def answers(self, index: int, cases: Cases, guess: Array | None = None) -> tuple[Array, Array]:
         words = self.intact_words(index)
         if words is None:
-            raise FileFormatError(f"{self.path}: chunk {index} is damaged: its outputs lack their digest")
+            raise self._damaged(index)
         return np.arange(len(words)), words
 
     def intact_words(self, index: int) -> Array | None:
@@ -122,7 +127,7 @@ def read_vectors(stream: BinaryIO, signature: Signature, record: Chunk) -> dict[
     cases = protocol.read_cases(stream, signature, record.cases)
     words = protocol.read_words(stream, signature.d_format, record.cases)
     if Chunk.of(cases, words) != record:
-        raise InputError("its targeted vectors are damaged: they lack their digests")
+        raise InputError("its targeted vectors are damaged: they do not match their digests")
     return {"vectors": cases, "vector_answers": words}
 
 

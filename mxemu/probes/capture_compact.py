@@ -1,6 +1,7 @@
 """The compact capture: the targeted answers, a digest per chunk, and where a stated model went wrong.
 
 The model and its mistakes give back every output, and the digest proves them to be the device's.
+Where no model is known, the first answers are listed instead, for `refine` to start from.
 """
 
 import base64
@@ -34,15 +35,22 @@ MAX_BYTES = 1_000_000
 _MOST_LISTED = 50_000
 _MOST_EXAMPLES = 10
 
+_Listed = list[tuple[int, int, int]]
+"""The chunk, the row and the device's word of some cases."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CompactCapture(Capture):
     model: Unit | None
     listed: tuple[tuple[Array, Array], ...]
-    """For each chunk, rows where the model is wrong and the device's results there."""
+    """For each chunk, the listed rows and the device's results there."""
 
     def answers(self, index: int, cases: Cases, guess: Array | None = None) -> tuple[Array, Array]:
         rows, device = self.listed[index]
+        if len(rows) == cases.size:
+            if digest(device) != self.chunks[index].outputs:
+                raise self._damaged(index)
+            return rows, device
         for candidate in self._candidates(cases, guess):
             words = candidate.copy()
             words[rows] = device
@@ -65,34 +73,41 @@ class Tally:
         """The count for each part."""
         self.exact = True
         self.examples: list[dict[str, Any]] = []
-        self.listed: list[tuple[int, int, int]] = []
-        """The chunk, the row and the device's word of the first mismatches in the suite."""
+        self.listed: _Listed = []
+        """The first mismatches in the suite."""
         for check in checks:
             self.mismatches[check.part] = check.mismatches
             self.exact &= check.exact
             shown = min(len(check.rows), _MOST_EXAMPLES - len(self.examples))
             self.examples += [check.example(position, signature) for position in range(shown)]
             room = _MOST_LISTED - len(self.listed) if check.part else 0
-            pairs = zip(check.rows[:room].tolist(), check.device[:room].tolist(), strict=True)
-            self.listed += [(check.part - 1, row, word) for row, word in pairs]
+            self.listed += _listing(check.part - 1, check.rows[:room], check.device[:room])
+
+
+def _listing(index: int, rows: Array, words: Array) -> _Listed:
+    return [(index, row, word) for row, word in zip(rows.tolist(), words.tolist(), strict=True)]
 
 
 def write_compact(path: PathLike, capture: Capture, model: Unit | None, tally: Tally) -> None:
-    """List as many of the model's mismatches as keep the file under MAX_BYTES."""
-    room = len(tally.listed)
-    while len(text := _text(capture, model, tally, room)) >= MAX_BYTES and room:
-        room = room * 3 // 4
+    """List as many answers as keep the file under MAX_BYTES."""
+    listed = tally.listed
+    if model is None and capture.chunks:
+        listed = _listing(0, *capture.answers(0, capture.inputs(0)))
+    while len(text := _text(capture, model, tally, listed)) >= MAX_BYTES and listed:
+        listed = listed[: len(listed) * 3 // 4]
     write_atomically(path, text)
 
 
-def _text(capture: Capture, model: Unit | None, tally: Tally, room: int) -> str:
-    listed: dict[int, list[str]] = {}
-    for index, row, word in tally.listed[:room]:
-        listed.setdefault(index, []).append(f"{row}:{word:x}")
+def _text(capture: Capture, model: Unit | None, tally: Tally, listed: _Listed) -> str:
+    answers: dict[int, list[str]] = {}
+    for index, row, word in listed:
+        answers.setdefault(index, []).append(f"{row}:{word:x}")
     chunks = [chunk._asdict() for chunk in capture.chunks]
     for index, chunk in enumerate(chunks):
         if count := tally.mismatches.get(index + 1):
-            chunk.update(mismatches=count, answers=" ".join(listed.get(index, ())))
+            chunk["mismatches"] = count
+        if index in answers:
+            chunk["answers"] = " ".join(answers[index])
     words = zlib.compress(encode(*capture.vectors, capture.vector_answers), 9)
     vectors = Chunk.of(capture.vectors, capture.vector_answers)._asdict()
     body = {

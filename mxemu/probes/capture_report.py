@@ -1,7 +1,9 @@
 """What a capture shows: the device's features, and how a model fares on every case."""
 
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from mxemu.probes.capture_compact import CompactCapture, Tally
 from mxemu.probes.captured import open_capture, without_twins
 from mxemu.probes.cases import Cases, emulate
 from mxemu.probes.vectors import Reading, as_cases, feature_table, targeted
-from mxemu.tasks import open_executor, run_tasks
+from mxemu.tasks import run_tasks
 from mxemu.units.record import Unit
 
 ANSWER_SUFFIX = ".answer"
@@ -68,9 +70,8 @@ def find_captures(paths: Iterable[PathLike]) -> list[Capture]:
         inside = sorted(path.iterdir()) if path.is_dir() else None
         files = [path] if inside is None else [child for child in inside if child.name.endswith(_SUFFIXES)]
         if not files:
-            raise FileFormatError(
-                f"{path} holds no answers (*{', *'.join(_SUFFIXES)}); `make run` in a kit's folder writes them"
-            )
+            patterns = ", ".join(f"*{suffix}" for suffix in _SUFFIXES)
+            raise FileFormatError(f"{path} holds no answers ({patterns}); a kit's `make run` writes them")
         found += files
     return without_twins(map(_opened, found))
 
@@ -92,20 +93,23 @@ def _opened(path: Path) -> Capture:
 
 
 def report(
-    capture: Capture, model: Unit | None, *, workers: int | None = None, progress: Progress | None = None
+    capture: Capture,
+    model: Unit | None,
+    *,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Read every part of a capture. Without a model, they are still checked for damage."""
 
     def checks() -> Iterator[Check]:
         parts = range(part_count(capture))
-        with open_executor(workers=workers) as executor:
-            for part, check in run_tasks(
-                partial(_read, capture, model), parts, executor=executor, ordered=True
-            ):
-                if progress:
-                    progress(part + 1, len(parts))
-                if check is not None:
-                    yield check
+        # A cluster's workers have another working directory.
+        read = partial(_read, replace(capture, path=os.path.abspath(capture.path)), model)
+        for part, check in run_tasks(read, parts, executor=executor, ordered=True):
+            if progress:
+                progress(part + 1, len(parts))
+            if check is not None:
+                yield check
 
     tally = Tally(capture.signature, checks())
     answers = [capture.vector_answers] + ([emulate(model, capture.vectors)] if model else [])

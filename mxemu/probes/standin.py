@@ -1,34 +1,29 @@
 """An emulated unit as a runner command: python -m mxemu.probes.standin UNIT.json REQUEST ANSWER."""
 
-import os
-import sys
+import click
 
 from mxemu.errors import MxemuError
-from mxemu.files import PathLike
+from mxemu.files import refuse_overwrite
 from mxemu.probes.protocol import read_request, write_answer
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.units.loading import load_unit
 
 
-def command(unit_file: PathLike) -> list[str]:
-    """What to give `Runner` so that this unit answers."""
-    return [sys.executable, "-m", "mxemu.probes.standin", os.fspath(unit_file)]
-
-
-def main(arguments: list[str]) -> int:
-    if len(arguments) != 3:
-        print(__doc__, file=sys.stderr)
-        return 2
-    unit_file, request, answer = arguments
+@click.command()
+@click.argument("unit_file")
+@click.argument("request")
+@click.argument("answer")
+@click.option("--force", is_flag=True, help="Overwrite ANSWER.")
+def main(unit_file: str, request: str, answer: str, force: bool) -> None:
+    """Answer a request as the unit would. The answer is marked as model output."""
     try:
+        refuse_overwrite(answer, force=force)
         runner = EmulatedRunner(load_unit(unit_file))
         signature, cases = read_request(request)
         write_answer(answer, runner.labels, cases, runner.answer(signature, cases))
     except (MxemuError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 2
-    return 0
+        raise click.UsageError(str(error)) from error
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main()

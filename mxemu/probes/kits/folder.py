@@ -30,8 +30,26 @@ DEFAULT_CASES = 10_000_000
 _SOURCES = files("mxemu.probes.kits") / "sources"
 _COPIED = ("device.h", "gpu.h", "host.cpp", "layout.h", "protocol.h", "sha256.h", "suite.h", "tiles.h")
 
-_CUDA_FLAGS = "$(foreach t,$(TARGETS),-gencode=arch=$(t:sm_%=compute_%),code=$(t))"
-_HIP_FLAGS = "$(TARGETS:%=--offload-arch=%) -fno-gpu-flush-denormals-to-zero"
+_VENDORS = {
+    "NVIDIA": {
+        "compiler": "nvcc",
+        "home": "/usr/local/cuda",
+        "toolkit": "CUDA 12 or later",
+        "visible": "CUDA_VISIBLE_DEVICES",
+        "source": "kernels.cu",
+        "flags": "$(foreach t,$(TARGETS),-gencode=arch=$(t:sm_%=compute_%),code=$(t))",
+        "denormals": "--ftz=false",
+    },
+    "AMD": {
+        "compiler": "hipcc",
+        "home": "/opt/rocm",
+        "toolkit": "ROCm",
+        "visible": "HIP_VISIBLE_DEVICES",
+        "source": "kernels.hip",
+        "flags": "$(TARGETS:%=--offload-arch=%)",
+        "denormals": "-fno-gpu-flush-denormals-to-zero",
+    },
+}
 # wgmma and block scales exist only on the "a" targets, and compilers have dropped gfx940 and gfx941.
 _TARGETS = {"hopper": ("sm_90a",), "rtx-blackwell": ("sm_120a",), "cdna3": ("gfx942",)}
 _TOOLKITS = {
@@ -73,14 +91,11 @@ def source_files(units: Sequence[Unit], *, cases: int = DEFAULT_CASES, seed: int
     suites.check_suite(cases, seed)
     arch = ARCHITECTURES[units[0].arch]
     names = [unit_name(unit) for unit in units]
-    nvidia = arch.vendor == "NVIDIA"
+    vendor = _VENDORS[arch.vendor]
     settings = {
+        **vendor,
         "arch": safe_name(arch.name),
-        "compiler": "nvcc" if nvidia else "hipcc",
-        "toolkit": _TOOLKITS.get(arch.name, "CUDA 12 or later" if nvidia else "ROCm"),
-        "visible": "CUDA_VISIBLE_DEVICES" if nvidia else "HIP_VISIBLE_DEVICES",
-        "source": "kernels.cu" if nvidia else "kernels.hip",
-        "flags": _CUDA_FLAGS if nvidia else _HIP_FLAGS,
+        "toolkit": _TOOLKITS.get(arch.name, vendor["toolkit"]),
         "targets": " ".join(map(safe_name, _TARGETS.get(arch.name, arch.targets))),
         "cases": str(cases),
         "seed": str(seed),

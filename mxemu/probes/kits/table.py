@@ -13,6 +13,10 @@ from mxemu.units.record import Unit
 _LANES = {"MFMA": 64, "WGMMA": 128}
 
 
+class NoKitError(InputError):
+    """No kit runs a unit's instruction."""
+
+
 def safe_name(text: str) -> str:
     """Text that means nothing special to C, make, a shell or a file system. All names go through this."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,99}", text):
@@ -51,12 +55,12 @@ def kit_unit(unit: Unit) -> Unit:
     for other in alike:
         if (other.arch, other.instruction) == (unit.arch, unit.instruction):
             return other
-    advice = "--no-kit writes its vectors alone, for a runner of your own"
+    advice = ""
     if nearby := [other.instruction for other in alike if other.arch == unit.arch]:
-        advice = f"--instruction {nearby[0]} has one, and {advice}"
+        advice = f"; --instruction {nearby[0]} has one"
     elif alike:
-        advice = f"--arch {alike[-1].arch} has one for these formats ({alike[-1].instruction}), and {advice}"
-    raise InputError(f"there is no kit for {str(unit)!r}; {advice}")
+        advice = f"; --arch {alike[-1].arch} --instruction {alike[-1].instruction} has one for these formats"
+    raise NoKitError(f"there is no kit for {str(unit)!r}{advice}")
 
 
 def layout(unit: Unit) -> str:

@@ -98,6 +98,7 @@ void run_tiles(int instruction, int lanes, int count, const Tiles &host) {
   for (int which = 0; which < MATRIX_COUNT; which++) {
     if (device.bytes[which] < host.bytes[which]) {
       CHECKED(Free, device.data[which]);
+      device.data[which] = nullptr, device.bytes[which] = 0;
       CHECKED(Malloc, (void **)&device.data[which], host.bytes[which]);
       device.bytes[which] = host.bytes[which];
     }

@@ -6,7 +6,7 @@
 namespace {
 
 const char USAGE[] =
-    "usage: runner [--unit NAME] REQUEST ANSWER\n"
+    "usage: runner [--unit NAME] REQUEST ANSWER [--force]\n"
     "       runner [--unit NAME] REQUEST CAPTURE --cases N [--seed S] [--force]\n"
     "       runner [--unit NAME] --self-test\n"
     "       runner --list\n";
@@ -46,7 +46,12 @@ std::vector<const Instruction *> named_units(const Options &options) {
 // No result leaves the program unless the layout self-test has passed.
 Device tested_device(const Instruction &in) {
   Device device = open_device((int)(&in - INSTRUCTIONS));
-  self_test(in);
+  try {
+    self_test(in);
+  } catch (const std::runtime_error &error) {
+    // A kit for another chip first fails here, so the message names the chip that was found.
+    fail(std::string(in.name) + " on " + device.name + " (" + device.target + "): " + error.what());
+  }
   return device;
 }
 
@@ -122,7 +127,9 @@ void capture(const Instruction &in, const Cases &vectors, const Options &options
             << std::endl;
 }
 
-void answer(const Instruction &in, const Cases &cases, const std::string &path) {
+void answer(const Instruction &in, const Cases &cases, const Options &options) {
+  const std::string &path = options.paths[1];
+  if (!options.has("--force") && !access(path.c_str(), F_OK)) fail(path + " exists; pass --force to overwrite it");
   Device device = tested_device(in);
   Fields asked = {number_field("cases", cases.count), text_field("inputs", sha256::hex(cases.bytes))};
   write_atomically(path, json_line(joined({envelope("answer"), asked, label_fields(device, in)})) + ask(in, cases));
@@ -136,7 +143,7 @@ void serve(const Options &options) {
   for (const Instruction *in : named_units(options)) {
     if (!request.suits(*in)) offered += described(*in);
     else if (options.has("--cases")) return capture(*in, request.cases(*in), options);
-    else return answer(*in, request.cases(*in), options.paths[1]);
+    else return answer(*in, request.cases(*in), options);
   }
   fail(offered + "none of these units has the formats and the k of the request");
 }

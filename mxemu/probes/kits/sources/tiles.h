@@ -211,7 +211,7 @@ inline void self_test(const Instruction &in) {
       char text[200];
       std::snprintf(text, sizeof text, "d[%d][%d] of block %d should be %d (0x%llx), and the device gave 0x%llx",
                     row.i, j, row.block, expected, (unsigned long long)word, (unsigned long long)found);
-      throw std::runtime_error(std::string("the layout self-test of ") + in.name + " failed: " + text);
+      throw std::runtime_error(std::string("the layout self-test failed: ") + text);
     }
   }
 }

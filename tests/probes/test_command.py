@@ -1,0 +1,146 @@
+"""`mxemu probe`, as a user types it."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import mxemu
+from mxemu.probes import protocol
+from mxemu.probes.cases import Signature, emulate
+from mxemu.probes.vectors import as_cases, targeted
+from tests.probes.command import probe
+
+V100 = mxemu.unit("v100", "fp16")
+EMULATE = "--emulate v100 --fmt fp16 --cases 300 -o out"
+
+
+def entries(result):
+    return json.loads(result.stdout)["captures"]
+
+
+def test_a_kit_holds_its_units_vectors():
+    assert "make -C 'my kit' -j8 run" in probe("--arch mi300x --fmt bf16 -o 'my kit'").stdout
+    name = "v_mfma_f32_16x16x16_bf16"
+    assert {"Makefile", "README.md", "kernels.hip", f"{name}.vectors.txt"} < set(os.listdir("my kit"))
+    signature, cases = protocol.read_request(f"my kit/{name}.request")
+    assert signature == Signature.of(mxemu.unit("mi300x", "bf16"))
+    assert protocol.digest(*cases) == protocol.digest(*as_cases(targeted(signature)))
+
+
+def test_a_gpu_alone_means_all_of_its_units():
+    report = json.loads(probe("--arch v100 -o kit --json").stdout)
+    assert (report["kit"], len(report["for"])) == (True, 5)
+    assert report["files"] == sorted(os.listdir("kit"))
+
+
+@pytest.mark.parametrize(
+    ("options", "stem"),
+    [
+        ("--fmt e4m3,e5m2 --k 8", "k8-e4m3_e5m2-fp32"),
+        ("--fmt fp64 --k 4", "k4-fp64-fp64"),
+        ("--fmt e2m1 --scale e4m3", "k32-e2m1-fp32-ue4m3_16"),
+        ("--arch v100 --fmt fp16 --acc fp16,fp32 --no-kit", "k4-fp16-fp16_fp32"),
+    ],
+)
+def test_formats_alone_get_vectors_without_a_kit(options, stem):
+    probe(f"{options} -o out")
+    assert sorted(os.listdir("out")) == ["README.md", f"{stem}.request", f"{stem}.vectors.txt"]
+
+
+def test_an_instruction_without_a_kit_gets_its_vectors_and_advice():
+    assert "--instruction mma.sync.m16n8k16 has one" in probe("--arch b200 --fmt bf16 -o out").stdout
+    assert "Makefile" not in os.listdir("out")
+
+
+def test_no_name_from_a_unit_file_reaches_the_folder():
+    dataclasses.replace(V100, instruction="$(mine)", custom=True).save("unit.json")
+    assert "there is no kit for" in probe("--arch unit.json -o out").stdout
+    assert not any("mine)" in path.name or b"mine)" in path.read_bytes() for path in Path("out").iterdir())
+
+
+def test_a_folder_is_overwritten_only_with_force():
+    probe("--fmt fp16 --k 4 -o out")
+    assert "--force" in probe("--fmt fp16 --k 4 -o out", status=2).stderr
+    probe("--fmt fp16 --k 4 -o out --force")
+
+
+def test_an_emulated_run_agrees_is_marked_and_can_be_repeated():
+    shown = probe(EMULATE).stdout
+    assert "model output, and no evidence about any hardware" in shown
+    assert "300 random cases against volta mma.sync.m8n8k4 (fp16 -> fp32): 0 mismatches" in shown
+    assert sorted(os.listdir("out")) == ["k4-fp16-fp32.capture", "k4-fp16-fp32.compact.json"]
+    assert probe(EMULATE).stdout == shown
+    assert len(entries(probe("--read out --json"))) == 1
+
+
+def test_a_device_that_differs_exits_with_1_and_shows_the_feature():
+    V100.replace(align_bits=20).save("unit.json")
+    shown = probe("--emulate unit.json --cases 300 -o out", status=1).stdout
+    assert "model, where it differs" in shown
+    assert "the device gave 0x" in shown
+    (entry,) = entries(probe("--read out/k4-fp16-fp32.compact.json --json", status=1))
+    assert entry["exact_count"]
+    assert entry["mismatches"] > entry["vector_mismatches"] > 0
+    assert {"where", "a", "b", "c", "device", "model"} == set(entry["examples"][0])
+    probe("--read out --arch unit.json")
+
+
+def test_a_plain_answer_to_the_vectors_is_read():
+    probe("--fmt fp16 --k 4 -o out")
+    _, cases = protocol.read_request("out/k4-fp16-fp32.request")
+    labels = protocol.Labels("model", "new\nchip\x1b[2J")
+    protocol.write_answer("out/k4-fp16-fp32.answer", labels, cases, emulate(V100, cases))
+    shown = probe("--read out").stdout
+    assert "new chip\\x1b[2J" in shown
+    assert "No model is known for this device" in shown
+    probe("--read out --arch v100")
+    probe("--read out --arch mi100", status=1)
+
+
+def test_an_interrupted_capture_is_read_and_said_to_be_one():
+    probe(EMULATE)
+    with open("out/k4-fp16-fp32.capture", "ab") as stream:
+        stream.write(b'{"chunk": 1')
+    (entry,) = entries(probe("--read out --json"))
+    assert (entry["interrupted"], entry["cases"]) == (True, 300)
+
+
+def test_compact_captures_are_overwritten_only_with_force():
+    probe(EMULATE)
+    probe("--read out -o results")
+    assert "--force" in probe("--read out -o results", status=2).stderr
+    probe("--read out -o results --force")
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "give -o"),
+        ("-o out", "give --arch"),
+        ("--arch h1000 -o out", "near: H100"),
+        ("--arch mi300x --fmt e4m3 -o out", "e4m3fnuz"),
+        ("--arch v100 --fmt fp16 --k 8 -o out", "has k = 4, not 8"),
+        ("--arch v100 --fmt fp16 --cases -1 -o out", "the number of cases must be"),
+        ("--arch v100 --fmt fp16 -o file", "not a folder"),
+        ("--fmt fp16 --k 0 -o out", "from 1 to 4096"),
+        ("--fmt fp16 --acc bf16 -o out", "the accumulator"),
+        ("--fmt e2m1 --scale fp16 -o out", "scales are ue8m0 or ue4m3"),
+        ("--fmt fp16 --seed 1 -o out", "--seed does not go with vectors alone"),
+        ("--read", "go together"),
+        ("file", "go together"),
+        ("--read file --emulate v100", "only one of"),
+        ("--read file --fmt fp16", "--fmt does not go with --read"),
+        ("--read .", "holds no answers"),
+        ("--read file", "must begin with a JSON object"),
+        ("--read absent", "No such file"),
+        ("--runner ./absent --fmt fp16 --k 4 -o out", "could not be started"),
+        ("--runner ./absent --fmt fp16 --timeout 0 -o out", "positive number of seconds"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_writes_nothing(line, complaint):
+    Path("file").write_text("mine")
+    assert complaint in probe(line, status=2).stderr
+    assert [path.name for path in Path().rglob("*") if path.is_file()] == ["file"]
