@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from mxemu.bench import ladder, resources, speed
 from mxemu.bench.timing import Measurement, Settings
 from mxemu.kernels.native import host
-from mxemu.kernels.simd.program import host_lanes
+from mxemu.kernels.simd.program import lanes_of
 from mxemu.tasks import available_cpus
 
 TABLES: dict[str, Callable[[Settings], Iterator[Measurement]]] = {
@@ -34,7 +34,7 @@ def machine() -> dict[str, Any]:
     return {
         "cpu": host().cpu,
         "cpus": available_cpus(),
-        "lanes": host_lanes(),
+        "lanes": lanes_of(host()),
         "blas": ", ".join(described) or "unknown",
         "numpy": np.__version__,
         "python": platform.python_version(),

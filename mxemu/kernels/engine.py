@@ -13,11 +13,11 @@ from mxemu.formats import FP16, Array
 from mxemu.kernels import general
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Operands, carrier_of, spans
-from mxemu.kernels.parallel import Checkpoint, never_cancelled, run_all
+from mxemu.kernels.parallel import Checkpoint, run_all
 from mxemu.kernels.simd import program as simd
 from mxemu.kernels.simd.driver import TILE_COLUMNS, TILE_ROWS
 from mxemu.kernels.simd.guard import has_simd_path
-from mxemu.tasks import available_cpus
+from mxemu.tasks import available_cpus, stop_if_abandoned
 from mxemu.units.record import Unit
 
 Path = Literal["auto", "general", "simd"]
@@ -59,7 +59,7 @@ def multiply(
     vectorised = _takes_simd_path(unit, work, path)
     if vectorised and work < _WORTH_A_THREAD and d.ndim <= 3:
         with ieee_mode():
-            simd.run(unit, operands, c, d, never_cancelled)
+            simd.run(unit, operands, c, d, stop_if_abandoned)
     else:
         _run_tiles(unit, _Tile(operands, c, d), vectorised, threads)
     if not half_result:

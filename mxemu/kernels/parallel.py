@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterable
 from threading import Event, Lock, Thread
 from typing import TypeVar
 
+from mxemu.tasks import stop_if_abandoned
+
 Task = TypeVar("Task")
 Checkpoint = Callable[[], None]
 
 
 class _Cancelled(Exception):
     """Another thread failed, or the user pressed Ctrl-C."""
-
-
-def never_cancelled() -> None:
-    """The checkpoint of a task that has no other thread to hear from."""
 
 
 def run_all(work: Callable[[Task, Checkpoint], None], tasks: Iterable[Task], threads: int) -> None:
@@ -25,6 +23,7 @@ def run_all(work: Callable[[Task, Checkpoint], None], tasks: Iterable[Task], thr
     failures: list[BaseException] = []
 
     def checkpoint() -> None:
+        stop_if_abandoned()
         if abandoned.is_set():
             raise _Cancelled
 

@@ -168,38 +168,29 @@ def test_a_generic_processor_gives_the_same_bits():
     assert python(script, NUMBA_CPU_NAME="generic") == f"generic {digest('general')}"
 
 
-X86 = "x86_64-unknown-linux-gnu"
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-linux-gnu"
+X86_SCALAR = r"v(add|cvtt|fmadd\d+)s[sd]"
 
 
 @pytest.mark.parametrize(
-    ("target", "lanes", "vector", "scalar"),
+    ("target", "vector", "scalar"),
     [
-        (native.Target(X86, "haswell", ""), 16, r"v(mul|fmadd\d+)p[sd]\s.*ymm", r"v(add|cvtt|fmadd\d+)s[sd]"),
-        (
-            native.Target(X86, "skylake-avx512", ""),
-            32,
-            r"v(mul|fmadd\d+)p[sd]\s.*zmm",
-            r"v(add|cvtt|fmadd\d+)s[sd]",
-        ),
-        (
-            native.Target("aarch64-linux-gnu", "generic", "+neon"),
-            16,
-            r"fm(ul|la)\s+v\d+\.(4s|2d)",
-            r"fadd\s+[sd]\d",
-        ),
+        (native.Target(X86, "haswell", "+f16c"), r"v(mul|fmadd\d+)p[sd]\s.*ymm", X86_SCALAR),
+        (native.Target(X86, "skylake-avx512", "+avx512bw,+f16c"), r"v(mul|fmadd\d+)p[sd]\s.*zmm", X86_SCALAR),
+        (native.Target(ARM, "generic", "+neon"), r"fm(ul|la)\s+v\d+\.(4s|2d)", r"fadd\s+[sd]\d"),
     ],
     ids=["AVX2", "AVX-512", "NEON"],
 )
-def test_every_rule_compiles_to_vector_code(target, lanes, vector, scalar):
+def test_every_rule_compiles_to_vector_code(target, vector, scalar):
     for unit in ONE_OF_EACH_RULE:
-        assembly = native.assembly(blocks.block_source(program.chain_of(unit, lanes, False)), target)
+        assembly = native.assembly(blocks.block_source(program.chain_of(unit, target, False)), target)
         assert re.search(vector, assembly), unit
         assert not re.search(rf"{scalar}|\bcallq?\b|\bbl\b", assembly), unit
 
 
 def test_the_arm_control_register_code_compiles():
     source, _ = float_mode.CONTROLS["aarch64"]
-    assert "FPCR" in native.assembly(source, native.Target("aarch64-linux-gnu", "generic", ""))
+    assert "FPCR" in native.assembly(source, native.Target(ARM, "generic", ""))
 
 
 def test_help_imports_neither_numba_nor_numpy():

@@ -20,7 +20,7 @@ from mxemu.kernels.simd.ir import (
     minimum,
     where,
 )
-from mxemu.kernels.simd.panels import EXPONENTS, SCALES, VALUES, WILD
+from mxemu.kernels.simd.panels import EXPONENTS, SCALES, TWIN_EXPONENTS, VALUES, WILD
 from mxemu.kernels.simd.steps import Factors, Step, factor_type
 from mxemu.units.rules import Rule
 
@@ -36,6 +36,8 @@ class Chain(NamedTuple):
     stride: int
     """How many k a row takes between loading and storing its accumulators: a whole number of steps."""
     lanes: int
+    converts_half: bool
+    """Whether the processor has instructions between float32 and fp16."""
     paired: bool
     """Whether each lane has its own row of a, as in independent dot products."""
 
@@ -47,9 +49,12 @@ class Chain(NamedTuple):
 def block_source(chain: Chain) -> str:
     """A function (block, rows, a's panel, b's panel, depth, whether k starts at 0) that advances a block."""
     code = _BlockCode(chain)
-    alive, tame = code.inspect()
+    least, tame = code.inspect()
+    infinity = least.function.constant(math.inf, chain.carrier).bits()
+    # Nothing changes a NaN, and nothing within the guard changes an Inf.
+    alive = (~(least > infinity)).any()
     if has_guarded_form(chain.rule, chain.d_format):
-        with code.function.when(alive & tame):
+        with code.function.when((least < infinity).any() & tame):
             code.advance(guarded=True)
         alive = alive & ~tame
     with code.function.when(alive):
@@ -66,10 +71,10 @@ class _BlockCode:
         return self.block + row * (self.chain.lanes * self.chain.carrier.size)
 
     def inspect(self) -> tuple[Value, Value]:
-        """Whether some accumulator is not yet NaN, and whether the guard holds."""
+        """The word of each lane's least magnitude, and whether the guard holds."""
         chain, function = self.chain, self.function
         zero = function.constant(0, chain.carrier, chain.lanes)
-        infinity, (low, high) = zero.like(math.inf), accumulator_window(chain.rule)
+        low, high = accumulator_window(chain.rule)
         # Magnitudes order as their words do. Two offsets wrap the exempt ones out of each comparison.
         top = (1 << chain.carrier.bits - 1) - 1
 
@@ -91,7 +96,7 @@ class _BlockCode:
         tame = ~(too_small | too_large).any()
         for offset in (WILD, SCALES + WILD) if chain.scale_block else (WILD,):
             tame = tame & ((self.a + offset).load(I64) | (self.b + offset).load(I64)).equals(0)
-        return (~(least.get() > infinity.bits())).any(), tame
+        return least.get(), tame
 
     def advance(self, *, guarded: bool) -> None:
         chain, function = self.chain, self.function
@@ -106,9 +111,8 @@ class _BlockCode:
                 c = self._row(row).load(chain.carrier, chain.lanes)
                 for offset, b in zip(offsets, columns, strict=True):
                     a = self._factors(self.a, start + offset, None if chain.paired else row, real)
-                    c = Step(chain.rule, chain.d_format, guarded, a, b).result(
-                        c, self._c_emin(start + offset)
-                    )
+                    code = Step(chain.rule, chain.d_format, guarded, chain.converts_half, a, b)
+                    c = code.result(c, self._c_emin(start + offset))
                 self._row(row).store(c)
 
     def _c_emin(self, k: Value) -> Value | int:
@@ -138,8 +142,11 @@ class _BlockCode:
             return own * scale(VALUES, F32, k // run).to(real) if chain.scale_block else own
 
         def exponent(k: int) -> Value:
-            own = read(EXPONENTS, I16, start, k)
-            return own + scale(EXPONENTS, I16, k // run) if chain.scale_block else own
+            if chain.scale_block:
+                return read(EXPONENTS, I16, start, k) + scale(EXPONENTS, I16, k // run)
+            if row is None:
+                return read(EXPONENTS, I16, start, k)
+            return read(TWIN_EXPONENTS, I32, start, k).spread(chain.lanes // 2).split(I16)
 
         return Factors(value, exponent)
 

@@ -96,8 +96,7 @@ def shorten(integer: Value, *, sticky: bool) -> Value:
     return (where(kept.equals(integer), word, word | 1) if sticky else word).as_float()
 
 
-def three_sum(x: Value, y: Value, z: Value) -> tuple[Value, Value]:
-    """Two numbers whose sum rounds as x + y + z does (Boldo and Melquiond, 2008)."""
-    pair, pair_error = two_sum(x, y)
+def three_sum(pair: Value, pair_error: Value, z: Value) -> tuple[Value, Value]:
+    """From a `two_sum` and z, two numbers whose sum rounds as all three do (Boldo and Melquiond, 2008)."""
     total, total_error = two_sum(pair, z)
     return total, round_to_odd(*two_sum(pair_error, total_error))

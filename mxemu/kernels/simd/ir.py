@@ -23,7 +23,7 @@ class Type(NamedTuple):
 
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}", bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = Type("float", 32, 23), Type("double", 64, 52)
+F16, F32, F64 = Type("half", 16, 10), Type("float", 32, 23), Type("double", 64, 52)
 INTEGERS = {integer.bits: integer for integer in (I8, I16, I32, I64)}
 
 
@@ -98,6 +98,9 @@ class Value:
     def equals(self, other: "Operand") -> "Value":
         return self._binary(other, "icmp eq", "fcmp oeq", BOOL)
 
+    def __neg__(self) -> "Value":
+        return self.function.emit(self.type, self.lanes, f"fneg {self}")
+
     def __abs__(self) -> "Value":
         return intrinsic("fabs", self) if self.type.fraction_bits else maximum(self, 0 - self)
 
@@ -127,6 +130,11 @@ class Value:
     def as_float(self) -> "Value":
         return self._cast("bitcast", F32 if self.type == I32 else F64)
 
+    def split(self, part: Type) -> "Value":
+        """The same bits as more lanes of a narrower type."""
+        lanes = self.lanes * self.type.bits // part.bits
+        return self.function.emit(part, lanes, f"bitcast {self} to {_spelled(part, lanes)}")
+
     def any(self) -> "Value":
         """Whether some lane is true."""
         return self.function.call_named(f"llvm.vector.reduce.or.v{self.lanes}i1", BOOL, 1, self)
@@ -141,7 +149,8 @@ class Value:
         )
 
     def store(self, value: "Value") -> None:
-        self.function.write(f"store {value}, {self._pointer()}, align 1")
+        # Unless it is volatile, LLVM may make this a masked store, which AMD's processors run slowly.
+        self.function.write(f"store volatile {value}, {self._pointer()}, align 1")
 
     def clear(self, size: "Value") -> None:
         self._on_memory("memset.p0.i64", self.function.constant(0, I8), size)

@@ -27,7 +27,9 @@ MAX_LANES = 32
 WILD = 0
 VALUES = 64
 EXPONENTS = VALUES + MAX_CHUNK * MAX_LANES * F64.size
-SCALES = EXPONENTS + MAX_CHUNK * MAX_LANES * I16.size
+# Each exponent twice in 32 bits: x86 spreads those over a register as it loads them, unlike 16.
+TWIN_EXPONENTS = EXPONENTS + MAX_CHUNK * MAX_LANES * I16.size
+SCALES = TWIN_EXPONENTS + MAX_CHUNK * MAX_LANES * I32.size
 PANEL_BYTES = 2 * SCALES
 
 
@@ -62,6 +64,7 @@ def decoder_source(reading: Reading, lanes: int) -> str:
         else:
             exponent = exponent_of(value, reading.emin)
         (panel + EXPONENTS + first * I16.size).store(exponent.to(I16))
+        (panel + TWIN_EXPONENTS + first * I32.size).store(exponent << 16 | exponent & 0xFFFF)
         outside = (abs(value) > 2.0**reading.window) | (abs(value) < 2.0**-reading.window)
         wild.set(wild.get() | ~is_finite(value) | (outside & ~zero))
     (panel + WILD).store(wild.get().any().to(I64, signed=False))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mxemu.formats import FP16, Array, Format
-from mxemu.kernels.native import compile_function, host
+from mxemu.kernels.native import Target, compile_function, host
 from mxemu.kernels.operands import Operands, Scales, carrier_nan, spans
 from mxemu.kernels.parallel import Checkpoint
 from mxemu.kernels.simd.blocks import Chain, block_source
@@ -33,18 +33,21 @@ _pack_job = struct.Struct(f"{_SCALARS + 2 * 4 + 2 * 15}q").pack
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p)
 
 
-def host_lanes() -> int:
+def lanes_of(target: Target) -> int:
     """Two registers of float32 on x86, so that a register of 16-bit exponents covers them."""
-    return MAX_LANES if "+avx512bw" in host().features else MIN_LANES
+    return MAX_LANES if "+avx512bw" in target.features else MIN_LANES
 
 
-def chain_of(unit: Unit, lanes: int, paired: bool) -> Chain:
+def chain_of(unit: Unit, target: Target, paired: bool) -> Chain:
     stride = unit.rule.step
     if isinstance(unit.rule, FmaRule | PairwiseRule):
         # These steps are so short that loading and storing c would take as long.
         stride *= math.gcd(max(_STRIDE // stride, 1), unit.shape.k // stride)
     block = unit.scaling.block if unit.scaling else 0
-    return Chain(unit.rule, unit.c_format, unit.d_format, block, stride, lanes, paired)
+    converts_half = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
+    return Chain(
+        unit.rule, unit.c_format, unit.d_format, block, stride, lanes_of(target), converts_half, paired
+    )
 
 
 @lru_cache(maxsize=512)
@@ -55,8 +58,8 @@ def _compiled(source_of: Callable[..., str], *arguments: Any) -> Any:
 class _Program:
     def __init__(self, unit: Unit, paired: bool, promoted: bool) -> None:
         self._functions: list[Any] = []
-        self.lanes = host_lanes()
-        chain = chain_of(unit, self.lanes, paired)
+        chain = chain_of(unit, host(), paired)
+        self.lanes = chain.lanes
         self.driver = _compiled(
             driver_source, Walk(chain.carrier, self.lanes, paired, chain.scale_block, promoted)
         )
@@ -103,6 +106,7 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoi
     """Set d[t, i, j], words of the carrier as c is. Small products may leave out the batch axis."""
     depth = operands.a.shape[-1]
     if d.size * depth <= _CALL_WORK >> 5:
+        checkpoint()
         _call(unit, operands, c, d, opens_chain=True)
         return
     # A narrow product leaves most lanes idle, and takes as long as if it filled them.

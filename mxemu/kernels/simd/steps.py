@@ -28,7 +28,7 @@ from mxemu.kernels.simd.floats import (
     with_sign_of,
 )
 from mxemu.kernels.simd.guard import LOWEST_BIT
-from mxemu.kernels.simd.ir import F32, F64, I32, Operand, Type, Value, intrinsic, maximum, minimum, where
+from mxemu.kernels.simd.ir import F16, F32, F64, I32, Operand, Type, Value, intrinsic, maximum, minimum, where
 from mxemu.units.rules import (
     ExactRule,
     FmaRule,
@@ -72,8 +72,11 @@ def factor_type(rule: Rule, result: Format, guarded: bool) -> Type:
 class Step:
     """The step of a rule over given factors. Results and c are in the carrier's type."""
 
-    def __init__(self, rule: Rule, result: Format, guarded: bool, a: Factors, b: Factors) -> None:
+    def __init__(
+        self, rule: Rule, result: Format, guarded: bool, converts_half: bool, a: Factors, b: Factors
+    ) -> None:
         self.rule, self.format, self.guarded, self.a, self.b = rule, result, guarded, a, b
+        self.converts_half = converts_half and result is FP16 and rule.overflow == "inf"
         self.in_range = guarded and result is not FP16
         """Whether no result can be subnormal or overflow."""
         self.lowest = LOWEST_BIT if guarded else _WIDE_EXPONENTS[0]
@@ -99,8 +102,7 @@ class Step:
                 d = self._pairwise(rule, c)
             case _:
                 d = self._flushed(self._plus_product(0, c), "sums")
-        nearest = rule.rounding == "rne" and "sums" not in rule.flush
-        never_negative_zero = type(rule) is FusedRule and self.guarded and (self.in_range or nearest)
+        never_negative_zero = self.in_range and type(rule) in (FusedRule, LateAddRule, ExactRule)
         return d if rule.signed_zeros or never_negative_zero else d + 0.0
 
     def _flushed_addend(self, c: Value, emin: Value | int) -> Value:
@@ -224,19 +226,27 @@ class Step:
         real, ks = factor_type(self.rule, self.format, self.guarded), range(self.rule.step)
         addend = c.to(real)
         if len(ks) <= 2:
-            first, second = self._product(0), self._product(1) if len(ks) == 2 else addend.like(0)
-            high, low = three_sum(first, second, addend)
+            high, low = three_sum(*self._pair_sum(addend.like(0)), addend)
             total = high + low if real == F32 else round_to_odd(*two_sum(high, low))
         elif self.guarded:
             high, low = self._split_sum(addend)
             total = high + low
             total = round_to_odd(total, low - (total - high))
         else:
-            total = round_to_odd(*two_sum(*three_sum(*self._split_sum(addend.like(0)), addend)))
+            total = round_to_odd(*two_sum(*three_sum(*two_sum(*self._split_sum(addend.like(0))), addend)))
         if not self.guarded:
             plain = sum(map(self._product, ks), addend)
             total = where(is_finite(plain), total, plain)
         return self._keep_special(c, self._round(total + 0.0, self.format.fraction_bits))
+
+    def _pair_sum(self, zero: Value) -> tuple[Value, Value]:
+        """`two_sum` of at most two products, in multiply-adds, which leave the adders to the rest."""
+        first = self._product(0)
+        if self.rule.step == 1:
+            return first, zero
+        total = self._plus_product(1, first)
+        second_part = total - first
+        return total, self._plus_product(0, second_part - total) + self._plus_product(1, -second_part)
 
     def _split_sum(self, addend: Value) -> tuple[Value, Value]:
         """The exact sum of the products and the addend, all multiples of 2^-48, as two float64."""
@@ -278,6 +288,8 @@ class Step:
         rounding = rounding or self.rule.rounding
         if self.in_range and (bits, rounding) == (F32.fraction_bits, "rne"):
             return x.to(F32)
+        if self.converts_half and (x.type, bits, rounding) == (F32, F16.fraction_bits, "rne"):
+            return self._flushed(x.to(F16).to(F32), "sums")
         rounded = self._cut(x, bits, rounding).to(F32)
         if self.in_range:
             return rounded
