@@ -16,7 +16,6 @@ import numpy as np
 
 import mxemu
 from mxemu.dumps import read_sets
-from mxemu.dumps.saving import save_dump
 from mxemu.dumps.verify import verify
 
 K = 16
@@ -25,7 +24,7 @@ K = 16
 def write(path, cases):
     unit, random = mxemu.unit("h100", "fp16"), np.random.default_rng(0)
     a, b = random.standard_normal((2, cases, K), np.float32).astype(np.float16)
-    save_dump(path, a, b, None, mxemu.dot(a, b, None, None, unit), unit, origin="model")
+    mxemu.save_dump(path, a, b, None, mxemu.dot(a, b, None, None, unit), unit, origin="model")
     return path
 
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -77,6 +79,7 @@ def read_mat(path: Path, name: str | None) -> Array:
         if kind not in _MAT_NUMBERS:
             raise InputError(f"{name} is a {kind}, not a matrix of numbers")
         check_size(tuple(shape), 8, name)
+        _try_apart(path, name)
         value = scipy_io.loadmat(path, appendmat=False, variable_names=[name])[name]
         if not isinstance(value, np.ndarray):
             value = value.tocsc()
@@ -85,6 +88,16 @@ def read_mat(path: Path, name: str | None) -> Array:
     # MATLAB stores whole doubles as narrower integers, which must not pass for bit patterns.
     array: Array = value.astype(float) if "int" not in kind and value.dtype.kind in "iu" else value
     return array
+
+
+def _try_apart(path: Path, name: str) -> None:
+    """SciPy's reader crashes the interpreter on a damaged type tag, so another process goes first."""
+    trial = (
+        "import sys, scipy.io; scipy.io.loadmat(sys.argv[1], appendmat=False, variable_names=sys.argv[2:])"
+    )
+    done = subprocess.run([sys.executable, "-P", "-c", trial, path, name], capture_output=True)
+    if done.returncode not in (0, 1):
+        raise InputError(f"the file is damaged, or too large: SciPy's reader crashed on {name}")
 
 
 def read_safetensors(path: Path, name: str | None) -> Array:

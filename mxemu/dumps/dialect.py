@@ -50,7 +50,7 @@ def find_dialect(path: Path, sample: Sequence[Line], decimal: str | None) -> Dia
     rows = [line for line in sample if _is_numeric(line.text)] or sample[-1:]
     if any(";" in _bare(line.text) for line in rows if "[" in line.text):
         raise fault(path, rows[0].number, "a matrix written as code; put each row on its own line")
-    separator = _separator(path, rows, decimal)
+    separator = _separator(path, rows, decimal, [line for line in sample if line < rows[0]])
     if decimal:
         return Dialect(separator, decimal)
     fields = [(line, field) for line in rows for field in split_fields(_bare(line.text), separator)]
@@ -75,7 +75,7 @@ def _is_numeric(text: str) -> bool:
     )
 
 
-def _separator(path: Path, rows: Sequence[Line], decimal: str | None) -> str | None:
+def _separator(path: Path, rows: Sequence[Line], decimal: str | None, above: list[Line]) -> str | None:
     texts = [_QUOTED.sub("0", _bare(line.text)) for line in rows]
     for separator in ";|":
         if any(separator in text for text in texts):
@@ -95,15 +95,10 @@ def _separator(path: Path, rows: Sequence[Line], decimal: str | None) -> str | N
         return ","
     if any(len(text.split()) > 1 for text in texts):
         return None
-    return _one_comma_a_row(path, rows, texts)
-
-
-def _one_comma_a_row(path: Path, rows: Sequence[Line], texts: list[str]) -> str | None:
-    """1,5 is two integers or one number. In a .csv file it is the two, unless it reads as 1,05 or -0,5 do."""
-    if any("." in text for text in texts):
-        return ","
+    # In a .csv file 1,5 is two integers, unless a row reads as 1,05 or -0,5 do, or the header has one name.
     odd = any(re.search(r",0\d|^-0,|,\d{5}|^[^,]*$", text) for text in texts)
-    if odd or path.suffix.lower() != ".csv":
+    doubtful = odd or path.suffix.lower() != ".csv" or (above and "," not in above[-1].text)
+    if doubtful and not any("." in text for text in texts):
         line = next(line for line in rows if "," in line.text)
         raise fault(path, line.number, f"{quoted(line.text)} could be two numbers or one; {_SETTLE}")
     return ","

@@ -92,12 +92,7 @@ def _find_layout(path: Path, sample: list[Line], dialect: Dialect, header: bool 
     is_labelled_by_numbers = _counts_up(fields[1:]) and not fields[0]
     if is_labelled_by_numbers or (header and (heading is None or len(heading) != len(fields))):
         heading, start = fields, start + 1
-    elif (
-        header is None
-        and _counts_up(fields)
-        and not _like_the_rest(rows[start + 1 :])
-        and len(heading or ()) != len(fields)
-    ):
+    elif header is None and len(heading or ()) != len(fields) and _may_be_labels(fields, rows[start + 1 :]):
         raise fault(
             path, line, f"{', '.join(fields[:3])}... could be column labels or data; {_SETTLE_HEADER}"
         )
@@ -131,9 +126,17 @@ def _counts_up(fields: Iterable[str]) -> bool:
     )
 
 
-def _like_the_rest(rows: list[Row]) -> bool:
-    """pandas heads its columns 0, 1, 2. Above whole numbers, or alone, such a row is data."""
-    return all(field.lstrip("+-").isdigit() for _, fields in rows for field in fields)
+def _integers(rows: list[Row]) -> list[bool]:
+    return [field.lstrip("+-").isdigit() for _, fields in rows for field in fields]
+
+
+def _may_be_labels(first: list[str], rest: list[Row]) -> bool:
+    """pandas heads its columns 0, 1, 2 and people 1, 2, 3, but small examples begin that way too."""
+    if not _counts_up(first) or _counts_up(chain(first, *(fields for _, fields in rest))):
+        return False
+    if first[0] == "0":
+        return len(first) > 2 or not all(_integers(rest))
+    return len(first) > 2 and not any(_integers(rest))
 
 
 def _has_labels(heading: list[str] | None, rows: list[Row]) -> bool:
@@ -142,7 +145,7 @@ def _has_labels(heading: list[str] | None, rows: list[Row]) -> bool:
         return False
     if heading and len(heading) == width and re.fullmatch(r"|Unnamed: 0|index|idx|id|row", heading[0], re.I):
         return True
-    if heading and len(heading) == width - 1 and _counts_up(firsts) and not _like_the_rest(rows):
+    if heading and len(heading) == width - 1 and _counts_up(firsts) and not all(_integers(rows)):
         return True
     return len(rows) > 1 and all(
         first and not _is_number(first) and not stands_for_number(first) for first in firsts

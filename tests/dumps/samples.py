@@ -3,7 +3,6 @@
 import numpy as np
 
 import mxemu
-from mxemu.dumps.saving import save_dump
 
 UNIT = mxemu.unit("h100", "fp16")
 HARNESS = ("--arch", "h100", "--fmt", "fp16")
@@ -24,7 +23,7 @@ def with_last_bit_flipped(d, *indices):
 
 
 def dump(path, arrays=None):
-    save_dump(path, *(arrays or results()), UNIT, origin="model")
+    mxemu.save_dump(path, *(arrays or results()), UNIT, origin="model")
     return path
 
 

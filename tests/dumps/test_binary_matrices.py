@@ -108,6 +108,14 @@ def test_matlabs_own_kinds_of_variable(tmp_path):
             mxemu.load_matrix(path, name=name)
 
 
+def test_a_mat_file_that_crashes_scipy_is_refused(tmp_path):
+    scipy.io.savemat(path := tmp_path / "m.mat", {"a": VALUES})
+    content = bytearray(path.read_bytes())
+    content[-VALUES.nbytes - 8] = 0  # the type of the data
+    with pytest.raises(ValueError, match=r"m\.mat: (the file is damaged|not a readable)"):
+        mxemu.load_matrix(written(path, bytes(content)))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -8,7 +8,6 @@ import pytest
 
 import mxemu
 from mxemu.dumps import read_sets, write_dump
-from mxemu.dumps.saving import save_dump
 from tests.dumps.commands import refusal, report
 from tests.dumps.samples import SAVINGS, UNIT, dump, results, written
 
@@ -98,7 +97,7 @@ def test_a_damaged_dump_gets_one_message(tmp_path, damage, message):
 def test_saved_words_are_the_arrays_bits(tmp_path):
     a, b, c, d = results()
     a[0, 0] = mxemu.from_bits(0xFE01, "fp16")
-    save_dump(tmp_path / "x.dump", a, b.astype(float), c, d, UNIT, origin="hardware", device="H200")
+    mxemu.save_dump(tmp_path / "x.dump", a, b.astype(float), c, d, UNIT, origin="hardware", device="H200")
     [saved] = read_sets(tmp_path / "x.dump")
     assert (saved.labels.device, saved.labels.arch, saved.labels.evidence) == ("H200", "hopper", "raw")
     assert words_of(saved) == {
@@ -121,5 +120,5 @@ def test_saved_words_are_the_arrays_bits(tmp_path):
 def test_arrays_that_are_not_results_are_not_saved(tmp_path, changes, message):
     arguments = dict(zip("abcd", results(), strict=True), unit=UNIT, origin="model") | changes
     with pytest.raises(mxemu.MxemuError, match=message):
-        save_dump(tmp_path / "x.dump", **arguments)
+        mxemu.save_dump(tmp_path / "x.dump", **arguments)
     assert not list(tmp_path.iterdir())

@@ -109,3 +109,20 @@ def test_quoted_results_are_their_sources(hardware):
     for quoted in read_sets(reference_folder()):
         alike = [other for other in published if (other.labels, other.k) == (quoted.labels, quoted.k)]
         assert set(rows_of(quoted)) <= {row for other in alike for row in rows_of(other)}, quoted.name
+
+
+def table_rows(page, *firsts):
+    lines = (derive_evidence.CATALOGUE.parents[1] / page).read_text().splitlines()
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| ")]
+    return [row for row in rows if row[0] in firsts]
+
+
+def test_the_manuals_counts_are_the_catalogues():
+    expected = Counter()
+    for name, source in json.loads(derive_evidence.CATALOGUE.read_text())["sources"].items():
+        for entry in (entry for entry in source["sets"] if "unit" in entry):
+            expected[entry["unit"].split()[0], entry["device"], entry["evidence"], name] += entry["results"]
+    rows = table_rows("docs/validation.md", *ARCHITECTURES)
+    assert {(*row[:3], row[5]): int(row[3].replace(",", "")) for row in rows} == expected
+    kinds = Counter(unit.evidence.kind for unit in all_units())
+    assert {row[0]: int(row[2]) for row in table_rows("docs/validation.md", *kinds)} == kinds

@@ -9,7 +9,6 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import mxemu
 from mxemu.dumps import read_sets
 from mxemu.dumps.record import Labels
-from mxemu.dumps.saving import save_dump
 from mxemu.units.architectures import all_units
 from tests.dumps.readers import READERS, lay_out, refusal_of
 from tests.dumps.samples import SAVINGS, joined, written
@@ -48,7 +47,7 @@ def test_any_units_words_survive_a_dump(folder, unit, k, count, seed):
     }
     words |= {name: words[name][:, 0] for name in "cd"}
     values = {name: words[name].view(fmt.dtype) for name, fmt in labels.formats.items()}
-    save_dump(path := folder / "saved.dump", unit=unit, origin="model", **values)
+    mxemu.save_dump(path := folder / "saved.dump", unit=unit, origin="model", **values)
     # Other spacing takes the reader's other path.
     for content in (path.read_text(), path.read_text().replace(" ", "  ")):
         [saved] = read_sets(written(path, content))

@@ -23,6 +23,7 @@ FORMS = {
     "title with commas": "Weights, rounded, then scaled, by rows\n" + CLEAN,
     "Excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "pandas": ",0,1,2\n0,1.5,-2.25,1234.5\n1,0.125,3.0,2e-07\n",
+    "pandas with tabs": "\t0\t1\t2\n0\t1.5\t-2.25\t1234.5\n1\t0.125\t3.0\t2e-07\n",
     "R's write.csv": '"","V1","V2","V3"\n"1",1.5,-2.25,1234.5\n"2",0.125,3,2e-07\n',
     "R's write.table": '"V1" "V2" "V3"\n"1" 1.5 -2.25 1234.5\n"2" 0.125 3 2e-07\n',
     "named rows": "first,1.5,-2.25,1234.5\nsecond,0.125,3,2e-07\n",
@@ -47,6 +48,13 @@ def load(tmp_path):
 def test_every_form_gives_the_same_values(load, form):
     for saving in SAVINGS.values():
         assert load(saving(FORMS[form])).tolist() == VALUES
+
+
+@pytest.mark.parametrize("rows", ["1,2 3,4", "0,1 1,0", "0,1,2 3,4,5", "1,2,3 4.5,5,6", "1 2.5", "0,1,2"])
+def test_small_examples_are_data(load, rows):
+    assert load(rows.replace(" ", "\n")).tolist() == [
+        list(map(float, row.split(","))) for row in rows.split()
+    ]
 
 
 def test_spellings_of_inf_nan_and_zero(load):
@@ -80,13 +88,15 @@ def test_bit_patterns_come_back_in_their_format(load, text, options):
             {True: [[1.5, 2, 3]], False: [[0, 1, 2], [1.5, 2, 3]]},
         ),
         ("1,05\n2,50\n", "two numbers or one", "decimal", {",": [[1.05], [2.5]], ".": [[1, 5], [2, 50]]}),
+        ("0,1,2\n7,8,5\n", "column labels or data", "header", {True: [[7, 8, 5]]}),
+        ("x\n1,5\n2,5\n", "two numbers or one", "decimal", {",": [[1.5], [2.5]]}),
         ("1,500\t2\n", "decimals or thousands", "decimal", {",": [[1.5, 2]]}),
         ("1.500;2\n", "decimals or thousands", "decimal", {".": [[1.5, 2]]}),
         ("4000 0000\n", "a value or a bit pattern", "bits", {True: [[2, 0]], False: [[4000, 0]]}),
     ],
 )
 def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings):
-    with pytest.raises(ValueError, match=f"m.csv, line 1: .*{cause}.*--{option}|{cause}.*--values"):
+    with pytest.raises(ValueError, match=f"m.csv, line [12]: .*{cause}.*--{option}"):
         load(text, "fp16")
     for choice, values in readings.items():
         assert load(text, "fp16", **{option: choice}).tolist() == values

@@ -8,7 +8,6 @@ import pytest
 
 import mxemu
 from mxemu.dumps import read_sets, text
-from mxemu.dumps.saving import save_dump
 from mxemu.dumps.verify import verify
 from tests.dumps.commands import refusal, report, run
 from tests.dumps.samples import UNIT, dump, in_hex, results, with_last_bit_flipped, written
@@ -70,7 +69,7 @@ def test_results_can_be_checked_against_another_chip_or_a_unit_file(tmp_path):
 
 
 def test_sets_that_the_chosen_chip_cannot_compute_are_named(tmp_path):
-    save_dump(tmp_path / "bf16.dump", [[1]], [[1]], 0, [1], mxemu.unit("h100", "bf16"), origin="model")
+    mxemu.save_dump(tmp_path / "bf16.dump", [[1]], [[1]], 0, [1], mxemu.unit("h100", "bf16"), origin="model")
     assert "volta has no instruction for bf16" in refusal("verify", tmp_path, "--arch", "v100")
     dump(tmp_path / "fp16.dump", ([[1]], [[1]], 0, [1]))
     assert "Not checked: 1 set" in run("verify", tmp_path, "--arch", "v100")
@@ -99,7 +98,7 @@ def test_a_path_without_results_is_never_a_pass(tmp_path):
 
 
 def test_a_files_labels_cannot_drive_the_terminal(tmp_path):
-    save_dump(tmp_path / "x.dump", *results(), UNIT, origin="model", device="[red]\x1b[2J")
+    mxemu.save_dump(tmp_path / "x.dump", *results(), UNIT, origin="model", device="[red]\x1b[2J")
     assert r"[red]\x1b[2J" in run("verify", tmp_path)
 
 
