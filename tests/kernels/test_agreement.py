@@ -48,6 +48,8 @@ def test_every_catalogued_unit(unit, seed, instructions, short):
     for aim in AIMS:
         # Small blocks, so that many stay within the guard; several, so that some do not.
         assert_agreement(unit, *aimed_operands(unit, aim, seed, 6, 3, 5, k), sampled=2, note=aim)
+        # Whole blocks over several chunks of k: only without idle lanes can a block be skipped.
+        assert_agreement(unit, *aimed_operands(unit, aim, seed, 2, 1, 32, 128 + k), sampled=0, note=aim)
 
 
 @pytest.mark.parametrize("seed", range(70))
@@ -56,6 +58,8 @@ def test_made_up_units(seed):
     for aim in AIMS:
         operands, c = aimed_operands(unit, aim, seed, 8, 3, 5, 2 * unit.shape.k - seed % 2)
         assert_agreement(unit, operands, c, sampled=3, note=f"{unit.rule}, {aim}")
+        operands, c = aimed_operands(unit, aim, seed, 2, 1, 32, 200)
+        assert_agreement(unit, operands, c, sampled=0, note=f"{unit.rule}, {aim}")
 
 
 LAYOUT_UNITS = [

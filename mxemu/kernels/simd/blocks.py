@@ -22,7 +22,7 @@ from mxemu.kernels.simd.ir import (
 )
 from mxemu.kernels.simd.panels import EXPONENTS, SCALES, TWIN_EXPONENTS, VALUES, WILD
 from mxemu.kernels.simd.steps import Factors, Step, factor_type
-from mxemu.units.rules import Rule
+from mxemu.units.rules import LoweredRule, Rule
 
 
 class Chain(NamedTuple):
@@ -51,10 +51,12 @@ def block_source(chain: Chain) -> str:
     code = _BlockCode(chain)
     least, tame = code.inspect()
     infinity = least.function.constant(math.inf, chain.carrier).bits()
-    # Nothing changes a NaN, and nothing within the guard changes an Inf.
+    # Nothing changes a NaN. Within the guard nothing changes an Inf either, except a lowered sum,
+    # which can overflow before c joins it.
     alive = (~(least > infinity)).any()
+    changing = alive if isinstance(chain.rule, LoweredRule) else (least < infinity).any()
     if has_guarded_form(chain.rule, chain.d_format):
-        with code.function.when((least < infinity).any() & tame):
+        with code.function.when(changing & tame):
             code.advance(guarded=True)
         alive = alive & ~tame
     with code.function.when(alive):
