@@ -175,7 +175,7 @@ def table_unit(path: Path) -> Unit:
     return results.labels.unit()
 
 
-def blind_outcome(hidden: Unit, k: int, *, cases: int = 20_000, fresh: int = 10_000) -> Outcome:
+def blind_outcome(hidden: Unit, k: int, *, cases: int, fresh: int) -> Outcome:
     start = time.process_time()
     fit = refine_blind(hidden, k, cases=cases, workers=1)
     seconds = time.process_time() - start
@@ -221,7 +221,7 @@ def main() -> int:
     parser.add_argument("folder", nargs="?", type=Path, default=Path("../shared/hardware"))
     parser.add_argument("--first", type=int, default=0, help="the first unit, seed or set")
     parser.add_argument("--count", type=int, help=f"how many (default: all, or {MADE_UP} made-up units)")
-    parser.add_argument("--cases", type=int, default=20_000, help="cases that refine itself must pass")
+    parser.add_argument("--cases", type=int, default=200_000, help="cases that refine itself must pass")
     parser.add_argument("--fresh", type=int, default=10_000, help="cases per suite family that judge a fit")
     parser.add_argument("--log", type=Path, help="keep each outcome here, and skip those already kept")
     outcomes = []

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 from mxemu.errors import InputError, InputTypeError
@@ -75,8 +76,8 @@ def refine(
     return fit
 
 
-def _positive(name: str, value: Any, largest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= largest:
+def _positive(name: str, value: object, largest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= largest:
         raise InputError(f"{name} must be an integer from 1 to {largest}, not {value!r}")
     return int(value)
 

@@ -24,7 +24,6 @@ from mxemu.tasks import run_tasks
 from mxemu.units.record import Unit
 
 _BATCH = 8192
-_FRUITLESS_DRAWS = 2
 # Suite cases for fitting come from here on, where no run's own count reaches.
 _FITTING_START = suites.MAX_CASES - 2 * _BATCH
 MAX_CASES = suites.MAX_CASES // 2
@@ -139,7 +138,8 @@ class LiveLoop(Loop):
     def _separate(self) -> bool:
         """Ask about cases on which the survivors disagree, and say whether any was found."""
         rounds, fruitless = len(self.rounds), 0
-        while fruitless < _FRUITLESS_DRAWS:
+        # A draw costs about as much as half a million suite cases, so a longer run can afford more.
+        while fruitless < min(2 + self.total // 10**6, 8):
             cases = self._aimed()
             predicted = Answered(cases, self.predicted(cases))
             disputed = self.against_rivals(predicted, self.fitter.rivals)
@@ -151,11 +151,12 @@ class LiveLoop(Loop):
     def _aimed(self) -> Cases:
         """Cases near those that refuted rules before, and cases whose terms lie at the rivals' widths."""
         widths = {width for space, rows in self.fitter.rivals for width in space.widths(rows)}
+        levels = {level for space, rows in self.fitter.rivals for level in space.levels(rows)}
         parents = self.fitter.pool.sharpest(128).cases
         return Cases.joined(
             [
                 mutated(self.signature, self.random, parents, _BATCH // 2),
-                sparse_cases(self.signature, self.random, _BATCH // 2, 3, sorted(widths)),
+                sparse_cases(self.signature, self.random, _BATCH // 2, 3, sorted(widths), sorted(levels)),
             ]
         )
 

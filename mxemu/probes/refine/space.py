@@ -104,6 +104,16 @@ class Space:
         columns = [axis.column for name, axis in self.axes.items() if name in _CUTS]
         return set(rows[:, columns].ravel().tolist())
 
+    def levels(self, rows: Array) -> set[int]:
+        """The exponents at which these rules lose a lone product: a floor, or a width below one."""
+        emin = self.signature.d_format.emin
+        return {
+            floor - width
+            for row in rows
+            for floor in (emin, self.values_of(row).get("exponent_floor", emin))
+            for width in (0, *self.widths(row[None]))
+        }
+
     def neighbours(self, row: Array) -> Array:
         """Every change of one parameter, and the changes of several that belong together."""
         columns, codes = self._single_moves

@@ -12,13 +12,19 @@ _WIDEST_GAP = 53
 
 
 def sparse_cases(
-    signature: Signature, random: Generator, count: int, terms: int, widths: Sequence[int] = ()
+    signature: Signature,
+    random: Generator,
+    count: int,
+    terms: int,
+    widths: Sequence[int] = (),
+    levels: Sequence[int] = (),
 ) -> Cases:
-    """Up to `terms` products and c. Their exponents often differ by about one of `widths`."""
+    """Up to `terms` products and c. Their exponents often differ by about one of `widths`, and the largest
+    product often lies near one of `levels`."""
     a_format, b_format, k, c_format, d_format, _ = signature
     widths = [*widths, d_format.fraction_bits]
     shape = (count, terms)
-    anchor = _anchors(signature, random, count)
+    anchor = _anchors(signature, random, count, levels)
     exponents = anchor[:, None] - _gaps(random, shape, widths) * (np.arange(terms) > 0)
     a, b = _factors(signature, random, exponents)
     if terms > 1:
@@ -106,7 +112,7 @@ def _nudged(words: Array, fmt: Format, random: Generator) -> Array:
     return np.select([kind == 0, kind == 1, kind < 4], choices, words)
 
 
-def _anchors(signature: Signature, random: Generator, count: int) -> Array:
+def _anchors(signature: Signature, random: Generator, count: int, levels: Sequence[int] = ()) -> Array:
     """The exponent of each case's largest product: anywhere, or where some range ends."""
     a, b, _, c, d, _ = signature
     lowest, highest = a.emin - a.fraction_bits + b.emin - b.fraction_bits, a.emax + b.emax
@@ -118,7 +124,11 @@ def _anchors(signature: Signature, random: Generator, count: int) -> Array:
         random.integers(low, max(low, c.emin) + 4, count),
         random.integers(-8, 12, count),
     ]
-    return np.clip(np.choose(random.choice(5, count, p=(0.1, 0.3, 0.2, 0.2, 0.2)), choices), lowest, highest)
+    anchors = np.choose(random.choice(5, count, p=(0.1, 0.3, 0.2, 0.2, 0.2)), choices)
+    if reached := [level for level in levels if level >= lowest]:
+        anchors[::3] = (random.choice(reached, count) + random.integers(-3, 3, count))[::3]
+    clipped: Array = np.clip(anchors, lowest, highest)
+    return clipped
 
 
 def _gaps(random: Generator, shape: tuple[int, ...], widths: Sequence[int]) -> Array:
