@@ -1,5 +1,7 @@
 """What is written comes back bit for bit, and no file gets anything but a result or one clear error."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -92,3 +94,23 @@ def test_a_damaged_file_is_read_or_refused_by_name(folder, name, edits):
         content[start : start + length] = replacement
     said = refusal_of(folder, name, bytes(content))
     assert said is None or str(folder) in said
+
+
+def with_one_change(document, odd):
+    """The document with each of its parts in turn replaced."""
+    yield odd
+    if isinstance(document, dict | list):
+        for key in document if isinstance(document, dict) else range(len(document)):
+            for part in with_one_change(document[key], odd):
+                changed = document.copy()
+                changed[key] = part
+                yield changed
+
+
+@pytest.mark.parametrize("name", [name for name in READERS if name.endswith(("json", "jsonl", "dump"))])
+def test_any_entry_may_have_any_type(folder, name):
+    first, newline, rest = READERS[name][0].partition(b"\n")
+    for odd in (None, True, -1, 0, 10**30, 1.5, "", "\0\ud800", [[]], {"": {}}):
+        for document in with_one_change(json.loads(first), odd):
+            said = refusal_of(folder, name, json.dumps(document).encode() + newline + rest)
+            assert said is None or str(folder) in said, document
