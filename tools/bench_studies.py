@@ -5,19 +5,21 @@ python tools/bench_studies.py [NAME ...] [--figures docs/figures]
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-STUDIES = ("accumulation", "multiword", "solver", "stencil", "llm")
+from PIL import Image
+
+RUNS = {name: name for name in ("accumulation", "multiword", "solver", "stencil", "llm")}
+RUNS["readme"] = "accumulation --arch mi250x,mi300x,a100,h100,b200 --distribution positive"
 
 
 def run(name: str, folder: Path) -> str:
     start = time.perf_counter()
-    command = [sys.executable, "-m", "mxemu", "study", name, "-o", str(folder)]
+    command = [sys.executable, "-m", "mxemu", "study", *RUNS[name].split(), "-o", str(folder)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -27,14 +29,22 @@ def run(name: str, folder: Path) -> str:
     return f"{name:<14}{time.perf_counter() - start:8.0f}{cpu:8.0f}{peak / 1e6:9.0f}"
 
 
+def save_small(figure: Path, target: Path) -> None:
+    """A palette takes a quarter of the bytes, and this method keeps white and the curves' colours."""
+    with Image.open(figure) as image:
+        image.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(target, optimize=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", default=STUDIES, metavar="NAME")
-    parser.add_argument("--figures", type=Path, metavar="DIR", help="copy each figure to DIR/NAME.png")
+    parser.add_argument("names", nargs="*", default=list(RUNS), metavar="NAME", help=", ".join(RUNS))
+    parser.add_argument("--figures", type=Path, metavar="DIR", help="save each figure as DIR/NAME.png")
     arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in RUNS]:
+        parser.error(f"no run is called {unknown[0]}; choose from {', '.join(RUNS)}")
     print(f"{'study':<14}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             print(run(name, Path(folder)), flush=True)
             if arguments.figures:
-                shutil.copy(Path(folder, "figure.png"), arguments.figures / f"{name}.png")
+                save_small(Path(folder, "figure.png"), arguments.figures / f"{name}.png")

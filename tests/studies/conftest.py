@@ -14,6 +14,26 @@ def cluster():
 
 
 @pytest.fixture
+def scheduler(cluster):
+    """The cluster's address, for a test that must give it work."""
+    before = cluster.scheduler.n_tasks
+    yield cluster.scheduler_address
+    assert cluster.scheduler.n_tasks > before, "nothing ran on the cluster"
+
+
+@pytest.fixture(autouse=True)
+def skip_drawing(request, monkeypatch):
+    """Drawing takes most of a small study's time, so only a test that asks for `figures` gets them."""
+    if "figures" not in request.fixturenames:
+        monkeypatch.setattr("mxemu.studies.plots.as_png", lambda title, grid: b"")
+
+
+@pytest.fixture
+def figures():
+    pass
+
+
+@pytest.fixture
 def folder(tmp_path):
     return tmp_path / "out"
 

@@ -36,7 +36,7 @@ def units_in(folder):
     return [(target["arch"], target["fmt"], target["unit"]["instruction"]) for target in targets]
 
 
-def test_the_report_holds_its_own_figure(study, folder):
+def test_the_report_holds_its_own_figure(study, folder, figures):
     report = json.loads(study(SMALL, "--arch", "NVIDIA H100", "--fmt", "half", "--json").stdout)
     assert report["files"]["results"] == str(folder / "results.csv")
     assert [row["arch"] for row in report["summary"]] == ["hopper", "IEEE fp32"]
@@ -44,7 +44,7 @@ def test_the_report_holds_its_own_figure(study, folder):
     assert Page(folder / "report.html").links == [f"data:image/png;base64,{figure}"]
 
 
-def test_a_file_name_stays_text_everywhere(study, folder, tmp_path, monkeypatch):
+def test_a_file_name_stays_text_everywhere(study, folder, figures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = '=1+1,"<script>[red]\x1b\n$\\x{$.json'
     mxemu.unit("h100", "fp16").replace(align_bits=16).save(name)

@@ -39,6 +39,13 @@ def test_truncation_gives_nvidia_a_linear_bias_and_only_cdna3_is_asymmetric(stud
     assert [cell("asymmetric", arch=arch, k=10000) for arch in ("volta", "cdna1", BASELINE)] == [0, 0, 0]
 
 
+def test_cdna3_errs_downward_at_the_predicted_rate(study, cell):
+    study("accumulation --arch mi300x --fmt fp16 --distribution positive --max-k 100000")
+    # Each step of 8 floors its sum to 31 bits. That makes ties of values just above one, and half go down.
+    losses = 2.0 ** (np.floor(np.log2(np.arange(8, 100_001, 8) / 4)) - 32)
+    assert cell("bias", arch="cdna3", k=100_000) == pytest.approx(-losses.sum() / 25_000, rel=0.25)
+
+
 def test_promotion_stops_the_growth_of_hoppers_fp8_error(study, cell):
     study("accumulation --arch h100 --fmt fp8 --distribution positive --max-k 10000")
     # A piece of 128 sums to under 64, so each of its terms loses less than 2^(5 - 13), of a mean 1/4.

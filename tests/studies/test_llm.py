@@ -90,9 +90,9 @@ def test_training_follows_plain_pytorch_to_the_formats_precision(llm, tiny, cell
             )
 
 
-def test_a_cluster_changes_nothing(llm, folder, tmp_path, cluster):
+def test_a_cluster_changes_nothing(llm, folder, tmp_path, scheduler, figures):
     llm()
-    llm("--scheduler", cluster.scheduler_address, output=tmp_path / "dask")
+    llm("--scheduler", scheduler, output=tmp_path / "dask")
     for name in ("results.csv", "settings.json", "report.html"):
         assert (tmp_path / "dask" / name).read_bytes() == (folder / name).read_bytes()
 

@@ -42,7 +42,7 @@ def undisturbed(tmp_path_factory):
     return contents(folder)
 
 
-def test_threads_change_nothing(study, folder, undisturbed):
+def test_threads_change_nothing(study, folder, figures, undisturbed):
     with threadpool_limits(2):
         study(SOLVER, "--workers", 3)
     assert contents(folder) == undisturbed
@@ -58,13 +58,13 @@ def test_threads_change_nothing(study, folder, undisturbed):
     ],
     ids=lambda words: words.split()[0],
 )
-def test_a_cluster_changes_nothing(study, folder, tmp_path, cluster, words):
+def test_a_cluster_changes_nothing(study, folder, tmp_path, scheduler, figures, words):
     study(words)
-    study(words, "--scheduler", cluster.scheduler_address, output=tmp_path / "dask")
+    study(words, "--scheduler", scheduler, output=tmp_path / "dask")
     assert contents(tmp_path / "dask") == contents(folder)
 
 
-def test_a_killed_worker_changes_nothing(folder, cluster, undisturbed):
+def test_a_killed_worker_changes_nothing(folder, cluster, figures, undisturbed):
     with Client(cluster, set_as_default=False) as client:
         before = set(client.run(os.getpid).values())
 
@@ -78,7 +78,7 @@ def test_a_killed_worker_changes_nothing(folder, cluster, undisturbed):
     assert contents(folder) == undisturbed
 
 
-def test_a_killed_run_resumes(study, folder, undisturbed):
+def test_a_killed_run_resumes(study, folder, figures, undisturbed):
     command = [sys.executable, "-m", "mxemu", "study", *SOLVER.split(), "--workers", "1", "-o", folder]
     with subprocess.Popen(command) as run:
         while run.poll() is None and len(list(folder.glob("points/*.json"))) < 3:
