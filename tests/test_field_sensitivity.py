@@ -38,7 +38,8 @@ def nearby(unit, name):
         # The groups must divide the step, so the nearest values are not one away.
         return [value // 2, value * 2]
     if value is None:
-        return [{"carry_bits": 1, "c_cutoff": 48}[name]]
+        # No limit is one away from none, so every limit is tried.
+        return list(allowed[1:])
     if type(value) is int:
         return [value - 1, value + 1] + [None] * (allowed[0] is None)
     return [other for other in allowed if other != value]
@@ -55,7 +56,7 @@ def changes(unit):
 def alters_a_vector(units, name, value):
     for sheet in SHEETS:
         _, cases, answers = read_sheet(sheet)
-        for unit in answers.keys() & set(units):
+        for unit in (unit for unit in answers if kind(unit) == kind(units[0])):
             if np.any(emulate(unit.replace(**{name: value}), cases, path="general") != answers[unit]):
                 return True
     return False
@@ -66,6 +67,18 @@ def reaches_both_ends(units):
     return any(
         u.a_format.exponent_bits >= 8 or (u.scaling and u.scaling.format.name == "ue8m0") for u in units
     )
+
+
+def largest_sum(units):
+    """A bound on one fused sum, in units of 2^E: its products, and c with a significand below 2."""
+    rule = units[0].rule
+    count = rule.step // rule.groups if rule.family == "lowered" else rule.step
+    if rule.family == "grouped":
+        return count * 36
+    significands = (
+        (2 - 2.0**-u.a_format.fraction_bits) * (2 - 2.0**-u.b_format.fraction_bits) for u in units
+    )
+    return count * max(significands) + 2
 
 
 def exemption(units, name, value):
@@ -81,6 +94,8 @@ def exemption(units, name, value):
             return "an fp16 c and the products are multiples of 2^-48, so no sum is subnormal in fp32"
     if name == "exponent_floor" and unit.d_format == FP16 and all(u.a_format.bits <= 8 for u in units):
         return "every term is a multiple of 2^-32, and the floor cuts nothing that large"
+    if name == "carry_bits" and largest_sum(units) < 1 << 2 + value:
+        return "the terms of one sum stay below the point where it would wrap"
     if family == "pairwise" and name == "order" and unit.step == 2:
         return "two products have only one order"
     return late_add_exemption(unit, name, value) if family == "late-add" else None

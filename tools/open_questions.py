@@ -1,5 +1,6 @@
 """What no public GPU result settles, each with the vectors that would, or the reason that none can."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mxemu
@@ -7,27 +8,50 @@ from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.vectors import Vector, as_cases, targeted
 from mxemu.units.record import Unit
 from mxemu.units.rules import FusedRule, PairwiseRule, Rule
+from tools.worked_rules import Chip, Exact, Fma, Fused, Grouped, Pairwise, Term, regular
 
 
 class Question(NamedTuple):
     text: str
     unit: Unit
     vector: str
-    rival: dict[str, Any] | Rule | None
-    """Other fields, or another rule, that would answer differently; None where no rule can say it."""
+    rival: dict[str, Any] | Rule | Chip
+    """What would answer differently: other fields, another rule, or a chip that no rule describes."""
 
     def find(self) -> Vector:
         return next(vector for vector in targeted(Signature.of(self.unit)) if vector.name == self.vector)
 
-    def answer(self, unit: Unit) -> int:
+    def prediction(self) -> int:
+        return self._answer(self.unit)
+
+    def rival_answer(self) -> int:
+        if isinstance(self.rival, Chip):
+            return self.rival.answer(self.find())
+        if isinstance(self.rival, Rule):
+            return self._answer(self.unit.with_rule(self.rival))
+        return self._answer(self.unit.replace(**self.rival))
+
+    def _answer(self, unit: Unit) -> int:
         return int(emulate(unit, as_cases([self.find()]), path="general")[0])
 
-    def rival_unit(self) -> Unit:
-        return (
-            self.unit.with_rule(self.rival)
-            if isinstance(self.rival, Rule)
-            else self.unit.replace(**self.rival)
-        )
+
+class _Descending(Fma):
+    def answer(self, vector):
+        return super().answer(replace(vector, a=vector.a[::-1], b=vector.b[::-1]))
+
+
+class _ZerosCount(Grouped):
+    """A zero product has its scales' exponent too."""
+
+    def product(self, factors):
+        exponents = [scale.exponent or 0 for scale in factors[2:]]
+        return super().product(factors)._replace(exponent=sum(exponents))
+
+
+class _CancelledIsZero(Grouped):
+    def step(self, products, c, fmt):
+        sums = [term if regular(term.value) else Term(0.0, None) for term in self.sums(products)]
+        return Fused.step(self, sums, c, fmt)
 
 
 def _unit(arch: str, fmt: str, instruction: str | None = None, **options: str) -> Unit:
@@ -64,6 +88,7 @@ _B200_FP4 = _unit("blackwell", "e2m1", scale="ue8m0")
 _HOPPER, _HOPPER_TF32, _HOPPER_FP8 = (_unit("hopper", fmt) for fmt in ("bf16", "tf32", "e4m3"))
 _HOPPER_FP8_HALF = _unit("hopper", "e4m3", acc="fp16")
 _LOWERED = _unit("hopper", "e4m3", "mma.sync.m16n8k16")
+_FP4_NUMBERS = 64, 35, 23, -139
 _UNGROUPED = FusedRule(step=64, align_bits=35, exponent_floor=-139, nan=0x7FFFFFFF)
 
 _QUESTIONS = {
@@ -97,7 +122,7 @@ _QUESTIONS = {
         ("16-bit: a step ends at 8", _CDNA4, "step/8b", {"step": 16}),
         ("16-bit: products keep 24 bits", _CDNA4, "product-bits/24", {"align_bits": 23}),
         ("16-bit: c is rounded down", _CDNA4, "c-rounding/-24", {"merge_rounding": "rz"}),
-        ("16-bit: c joins late", _CDNA4, "c-joins/tie-control", {"sum_bits": 24}),
+        ("16-bit: products are summed before c joins", _CDNA4, "sum-bits/rne-31", {"sum_bits": 24}),
         ("8-bit: a step ends at 16", _CDNA4_FP8, "step/16b", {"step": 32}),
         ("8-bit: products keep only 13 bits", _CDNA4_FP8, "product-bits/14", {"align_bits": 24}),
         ("8-bit: the second group starts at 8", _CDNA4_FP8, "groups/8", {"group_run": 1}),
@@ -106,11 +131,13 @@ _QUESTIONS = {
     "The FMA rule, and AMD's MODE register": [
         ("fp32 NaN payload", _unit("cdna3", "fp32"), "nan/+c", _OTHER_NAN),
         ("fp64 NaN payload", _FP64, "nan/+c", {"nan": 0x7FF8000000000000}),
-        ("fp64: one rounding per k", _FP64, "step/1b", None),
-        ("fp64: the product is not rounded", _FP64, "exact-products/last-bit", None),
-        ("fp64: k ascends", _FP64, "step-order/last", None),
+        ("fp64: one rounding per k", _FP64, "step/1a", Exact(4)),
+        ("fp64: the product is not rounded", _FP64, "exact-products/last-bit", Pairwise(1)),
+        ("fp64: k ascends", _FP64, "step-order/last", _Descending(1)),
         ("fp64: ties go to even", _FP64, "rounding/+tie-odd", {"rounding": "rz"}),
         ("fp64: subnormals are kept", _FP64, "subnormal-result/difference", {"flush": "sums"}),
+        ("fp64 on NVIDIA: one rounding per k", _unit("ampere", "fp64"), "step/1a", Exact(4)),
+        ("fp64 on NVIDIA: NaN payload", _unit("ampere", "fp64"), "nan/+c", {"nan": 0x7FF8000000000000}),
         ("Run under each MODE: rounding", _unit("cdna3", "fp32"), "rounding/+tie-even", {"rounding": "ru"}),
         ("Run under each MODE: subnormals", _unit("cdna3", "fp32"), "subnormal-a/half", {"flush": "a"}),
     ],
@@ -119,18 +146,25 @@ _QUESTIONS = {
         ("16 products are summed exactly", _B200_FP4, "group-size/15", {"groups": 8}),
         ("No more than 16 are", _B200_FP4, "group-size/16", {"groups": 2}),
         ("The scales alone give a group's exponent", _B200_FP4, "group-exponent/32", _UNGROUPED),
-        ("A group of zero products has no exponent", _B200_FP4, "zero-group/products", None),
+        (
+            "A group of zero products has no exponent",
+            _B200_FP4,
+            "zero-group/products",
+            _ZerosCount(*_FP4_NUMBERS),
+        ),
         (
             "Nor has one with a zero scale",
             _unit("blackwell", "e2m1", scale="ue4m3"),
             "zero-group/scale",
-            None,
+            _ZerosCount(*_FP4_NUMBERS),
         ),
-        ("A group that cancels keeps its exponent", _B200_FP4, "c-bits/36", None),
+        ("A group that cancels keeps its exponent", _B200_FP4, "c-bits/36", _CancelledIsZero(*_FP4_NUMBERS)),
     ],
     "Exponent floors and underflow": [
         *_floor(_unit("ampere", "bf16"), "rz"),
         *_floor(_unit("ampere", "tf32"), "rz"),
+        *_floor(_unit("blackwell", "bf16"), "rz"),
+        *_floor(_unit("rtx-blackwell", "bf16"), "rz"),
         *_floor(_unit("blackwell", "e4m3", scale="ue8m0"), "rz"),
         *_floor(_B200_FP4, "rz"),
         *(
@@ -138,16 +172,19 @@ _QUESTIONS = {
             for arch in ("volta", "ampere", "hopper")
             for row in _floor(_unit(arch, "fp16", acc="fp16"), "rne")
         ),
-        ("A negative sum underflows to +0", _HOPPER, "zero-underflow/last", {"signed_zeros": True}),
-        (
-            "A negative sum underflows to +0",
-            _unit("cdna3", "bf16"),
-            "zero-underflow/last",
-            {"signed_zeros": True},
+        *(
+            ("A negative sum underflows to +0", unit, "zero-underflow/last", {"signed_zeros": True})
+            for unit in (_HOPPER, _unit("hopper", "fp16", acc="fp16"), _unit("cdna3", "bf16"))
         ),
         (
             "A subnormal bf16 has the exponent -126",
             _HOPPER,
+            "subnormal-exponent/24",
+            {"normalise_products": True},
+        ),
+        (
+            "A subnormal bf16 has the exponent -126",
+            _unit("cdna3", "bf16"),
             "subnormal-exponent/24",
             {"normalise_products": True},
         ),
@@ -200,7 +237,7 @@ PROOFS = {
         "once aligned, such a sum is zero or at least the smallest result, so it never underflows."
     ),
     "The sign of the zero that CDNA2 makes of a subnormal a or b": (
-        "it only signs a zero product, which changes neither a nonzero sum nor, as a zero c is +0, a zero one."
+        "it only signs a zero product; added to a nonzero c, or to a zero one read as +0, that sign is lost."
     ),
     "Whether CDNA2 flushes before or after rounding": (
         "a product or sum just below 2^-126 is a multiple of 2^-149, so rounding leaves it there."
@@ -213,9 +250,8 @@ PROOFS = {
 
 
 def _row(question: Question) -> str:
-    unit = question.unit
-    answer = unit.d_format.hex(question.answer(unit))
-    return f"| {question.text} | {unit} | `{question.vector}` | `{answer}` |"
+    model, rival = map(question.unit.d_format.hex, (question.prediction(), question.rival_answer()))
+    return f"| {question.text} | {question.unit} | `{question.vector}` | `{model}` | `{rival}` |"
 
 
 def page() -> str:
@@ -224,10 +260,17 @@ def page() -> str:
         "",
         "No public GPU result settles these. Each row names a vector that `mxemu probe` generates",
         "for the unit, and our model's answer: a prediction, not a measurement. Another answer from a chip",
-        "refutes the clause. The other files of this folder explain each vector.",
+        "refutes the clause; the last column gives the answer of one unit for which it is false.",
+        "The other files of this folder explain each vector.",
     ]
     for topic, questions in QUESTIONS.items():
-        lines += ["", f"## {topic}", "", "| Clause | Unit | Vector | Model |", "|---|---|---|---|"]
+        lines += [
+            "",
+            f"## {topic}",
+            "",
+            "| Clause | Unit | Vector | Model | A rival |",
+            "|---|---|---|---|---|",
+        ]
         lines += map(_row, questions)
     lines += ["", "## Where no vector exists", ""]
     lines += [f"- {clause}: {proof}" for clause, proof in PROOFS.items()]

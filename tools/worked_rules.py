@@ -5,12 +5,15 @@ every field that no chip uses, so the committed answers check the emulator and d
 """
 
 import math
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache, reduce
 from typing import NamedTuple
 
 from mxemu.formats import FP16, FP32, Format
 from mxemu.probes.vectors import Vector
 from mxemu.probes.vectors.words import binade, two, value_of, word_of
+from mxemu.units.record import Unit
 
 Number = Fraction | float
 """Zeros, infinities and NaN are floats."""
@@ -22,7 +25,7 @@ class Term(NamedTuple):
 
 
 def regular(x):
-    return isinstance(x, Fraction)
+    return type(x) is Fraction
 
 
 def multiply(x, y):
@@ -62,6 +65,7 @@ def aligned_sum(terms, grid, rounding):
     return add(*(cut(term.value, grid, rounding) for term in terms))
 
 
+@dataclass(frozen=True)
 class Chip:
     length: int
     """L: the products of one step."""
@@ -70,30 +74,13 @@ class Chip:
         x = value_of(word, fmt)
         return Term(x, exponent(x, fmt))
 
-    def products(self, vector: Vector) -> list[Term]:
-        a_format, b_format, _, _, _, scaling = vector.signature
-        products = []
-        for k, words in enumerate(zip(vector.a, vector.b, strict=True)):
-            factors = [self.read(words[0], a_format), self.read(words[1], b_format)]
-            if scaling:
-                scales = vector.scale_a[k // scaling.block], vector.scale_b[k // scaling.block]
-                factors += [Chip.read(self, word, scaling.format) for word in scales]
-            value = factors[0].value
-            for factor in factors[1:]:
-                value = multiply(value, factor.value)
-            products.append(Term(value, self.exponent_of(factors) if regular(value) else None))
-        return products
+    def product(self, factors: list[Term]) -> Term:
+        """The factors are a, b and, if there are any, their scales."""
+        value = reduce(multiply, (factor.value for factor in factors))
+        return Term(value, self.exponent_of(factors) if regular(value) else None)
 
     def exponent_of(self, factors: list[Term]) -> int:
         return sum(factor.exponent for factor in factors)
-
-    def answer(self, vector: Vector) -> int:
-        products, fmt = self.products(vector), vector.signature.d_format
-        d = value_of(vector.c, vector.signature.c_format)
-        for k in range(0, len(products), self.length):
-            c = Term(d, exponent(d, fmt if k else vector.signature.c_format))
-            d = self.step(products[k : k + self.length], c, fmt)
-        return self.nan_word(fmt) if d != d else word_of(d, fmt)
 
     def nan_word(self, fmt: Format) -> int:
         return 0xFFC00000 if fmt == FP32 else 0xFFF8000000000000
@@ -101,10 +88,35 @@ class Chip:
     def step(self, products: list[Term], c: Term, fmt: Format) -> Number:
         raise NotImplementedError
 
+    def answer(self, vector: Vector) -> int:
+        a_format, b_format, k, d_format, fmt, scaling = vector.signature
+        columns, formats = [vector.a, vector.b], (a_format, b_format)
+        if scaling:
+            columns += [[s[i // scaling.block] for i in range(k)] for s in (vector.scale_a, vector.scale_b)]
+            formats += (scaling.format,) * 2
+        operands, d = tuple(zip(*columns, strict=True)), vector.c
+        for start in range(0, k, self.length):
+            d, d_format = (
+                _step_word(self, operands[start : start + self.length], formats, d, d_format, fmt),
+                fmt,
+            )
+        return d
 
+
+@cache
+def _step_word(chip, operands, formats, c_word, c_format, fmt):
+    """Cached, because most of a vector's steps and products are all zeros."""
+    products = {words: chip.product(list(map(chip.read, words, formats))) for words in set(operands)}
+    c = value_of(c_word, c_format)
+    d = chip.step([products[words] for words in operands], Term(c, exponent(c, c_format)), fmt)
+    return chip.nan_word(fmt) if d != d else word_of(d, fmt)
+
+
+@dataclass(frozen=True)
 class Fused(Chip):
-    def __init__(self, length, align_bits, result_bits, floor):
-        self.length, self.align_bits, self.result_bits, self.floor = length, align_bits, result_bits, floor
+    align_bits: int
+    result_bits: int
+    floor: int
 
     def nan_word(self, fmt):
         return 0x7FFF if fmt == FP16 else 0x7FFFFFFF
@@ -112,9 +124,8 @@ class Fused(Chip):
     def step(self, products, c, fmt):
         terms = [*products, c]
         total = aligned_sum(terms, top(terms, self.floor) - self.align_bits, math.trunc)
-        return (
-            rounded(total, fmt) if fmt == FP16 else rounded(total, fmt, math.trunc, self.result_bits)
-        ) or 0.0
+        result = rounded(total, fmt) if fmt == FP16 else rounded(total, fmt, math.trunc, self.result_bits)
+        return result or 0.0
 
 
 class Lowered(Fused):
@@ -134,20 +145,20 @@ class Grouped(Fused):
     def exponent_of(self, factors):
         return super().exponent_of(factors[2:])
 
-    def step(self, products, c, fmt):
+    def sums(self, products):
         groups = [products[k : k + 16] for k in range(0, 64, 16)]
-        return super().step([Term(add(*(p.value for p in group)), top(group)) for group in groups], c, fmt)
+        return [Term(add(*(p.value for p in group)), top(group)) for group in groups]
+
+    def step(self, products, c, fmt):
+        return super().step(self.sums(products), c, fmt)
 
 
 class Exact(Chip):
-    def __init__(self, length):
-        self.length = length
-
     def step(self, products, c, fmt):
         return rounded(add(*(term.value for term in (*products, c))) or 0.0, fmt)
 
 
-class Pairwise(Exact):
+class Pairwise(Chip):
     def read(self, word, fmt):
         x = value_of(word, fmt)
         return Term(0.0, None) if abs(x) < two(fmt.emin) else Term(x, exponent(x, fmt))
@@ -163,15 +174,18 @@ class Pairwise(Exact):
         return operation(add(0.0 if abs(c.value) < two(fmt.emin) else c.value, level[0]))
 
 
+@dataclass(frozen=True)
 class LateAdd(Chip):
-    def __init__(self, length, align_bits=24, groups=(slice(None),)):
-        self.length, self.align_bits, self.groups = length, align_bits, groups
+    align_bits: int
+    groups: tuple[range, ...]
 
     def step(self, products, c, fmt):
         values = [multiply(x, math.inf) if regular(x) and binade(x) >= 128 else x for x, _ in products]
         if not regular(special := add(*values, c.value)) and not math.isfinite(special):
             return special
-        groups = [group for members in self.groups if top(group := products[members]) is not None]
+        groups = [
+            group for members in self.groups if top(group := [products[k] for k in members]) is not None
+        ]
         sums = [Term(aligned_sum(g, top(g) - self.align_bits, math.trunc), top(g)) for g in groups]
         product_sum = aligned_sum(sums, top(sums) - 24, math.floor) if sums else 0.0
         c_exponent = -126 if c.exponent is None else c.exponent
@@ -184,7 +198,46 @@ class LateAdd(Chip):
 
 
 class Fma(Chip):
-    length = 1
-
     def step(self, products, c, fmt):
         return rounded(add(products[0].value, c.value), fmt)
+
+
+def chip_of(unit: Unit) -> Chip:
+    """A catalogued unit's rule, from its names, formats and K alone. The unit's own rule is never read."""
+    if unit.a_format.name in ("fp32", "fp64"):
+        return Fma(1)
+    if unit.arch.startswith("cdna"):
+        return _amd(unit.arch, unit.instruction, unit.a_format.name, unit.shape.k)
+    chip = _nvidia(unit.arch, unit.instruction, unit.a_format.name, unit.shape.k)
+    floor = {-131: -19, -132: -20, -133: -21}[chip.floor] if unit.d_format == FP16 else chip.floor
+    return replace(chip, length=min(chip.length, unit.shape.k), floor=floor)
+
+
+def _amd(arch: str, instruction: str, fmt: str, k: int) -> Chip:
+    if arch in ("cdna1", "cdna2"):
+        length = 4 if fmt == "fp16" or instruction.endswith("_1k") else 2
+        return Exact(length) if arch == "cdna1" else Pairwise(length)
+    if fmt in ("fp16", "bf16", "tf32"):
+        length = min(4 if fmt == "tf32" else 8, k)
+        return LateAdd(length, 24, (range(length),))
+    if arch == "cdna3":
+        return LateAdd(16, 24, (range(0, 16, 2), range(1, 16, 2)))
+    return LateAdd(16, 13, (range(8), range(8, 16)))
+
+
+def _nvidia(arch: str, instruction: str, fmt: str, k: int) -> Fused:
+    if arch == "volta" or instruction.endswith("m8n8k4"):
+        return Fused(4, 23, 23, -131)
+    if arch in ("turing", "ampere", "ada"):
+        if fmt in ("e4m3", "e5m2"):
+            return Fused(16, 13, 13, -132)
+        return Fused(4 if fmt == "tf32" else 8, 24, 23, -132)
+    if fmt in ("fp16", "bf16"):
+        return Fused(16, 25, 23, -133)
+    if fmt == "tf32":
+        return Fused(4 if instruction == "wmma" else 8, 25, 23, -133)
+    if instruction == "wgmma":
+        return Fused(32, 13, 13, -133)
+    if instruction.startswith("mma.sync") and arch != "rtx-blackwell":
+        return Lowered(32, 25, 23, -133)
+    return Grouped(64, 35, 23, -139) if k == 64 else Fused(32, 25, 23, -133)

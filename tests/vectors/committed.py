@@ -51,8 +51,8 @@ def _answer(cell, letter):
 
 @cache
 def read_sheet(name):
-    """The vectors' names, their words, and each unit's answers."""
-    signature, chips = SHEETS[name]
+    """The vectors' names, their words, and the answers of each column, by the unit that it names."""
+    signature, columns = SHEETS[name]
     text = (FOLDER / f"{name}.txt").read_text()
     rows = [line.split(" | ") for line in text.splitlines() if re.match(r"[a-z-]+/\S+ \| ", line)]
     words = [_case(row[1], signature) for row in rows]
@@ -70,6 +70,6 @@ def read_sheet(name):
     }
     answers = {
         unit: np.array([_answer(row[-1], letters[str(unit)]) for row in rows], unit.d_format.word_dtype)
-        for unit in chips
+        for unit, *_ in columns.values()
     }
     return [row[0] for row in rows], cases, answers

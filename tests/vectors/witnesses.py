@@ -1,277 +1,361 @@
-"""For each feature, devices that differ in it, and what each device's finding is.
+"""For each feature, devices of one signature that differ in it, and what each device's finding is.
 
-Most are units with other fields. Where no rule has a field for the feature, a unit is given altered
-operands, which makes it act as such a device would.
+Most are units with other fields. Where no rule has a field for the feature, a unit's operands or answers
+are altered, which makes it act as such a device would.
 """
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-import mxemu
+from mxemu.errors import InputError
+from mxemu.formats import UE4M3
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.probes.vectors.structure import grouping
-from mxemu.units.record import Unit
-from mxemu.units.rules import ROUNDINGS, ExactRule, FmaRule, FusedRule, LateAddRule, PairwiseRule
+from mxemu.probes.vectors import targeted
+from mxemu.probes.vectors.structure import JOININGS, grouping
+from mxemu.probes.vectors.words import ONE, least_exponent, word_of
+from mxemu.units.record import Shape, Unit
+from mxemu.units.rules import FAMILIES, ROUNDINGS
 
-NAN = 0x7FFFFFFF
-BF16 = mxemu.unit("hopper", "bf16")
-TF32 = mxemu.unit("hopper", "tf32")
-HALF = mxemu.unit("hopper", "fp16", acc="fp16")
-MIXED = mxemu.unit("volta", "fp16", acc=("fp16", "fp32"))
-E5M2 = mxemu.unit("blackwell", "e5m2")
-LOWERED = mxemu.unit("hopper", "e5m2", instruction="mma.sync")
-MX = mxemu.unit("blackwell", "e4m3", scale="ue8m0")
-FP4 = mxemu.unit("blackwell", "e2m1", scale="ue8m0")
-NVFP4 = mxemu.unit("blackwell", "e2m1", scale="ue4m3")
-FP64 = mxemu.unit("cdna3", "fp64")
-LATE = BF16.with_rule(LateAddRule(step=16, nan=NAN))
-EXACT = BF16.with_rule(ExactRule(step=16, nan=NAN))
-PAIRWISE = BF16.with_rule(PairwiseRule(step=16, flush=(), nan=NAN))
-FMA = BF16.with_rule(FmaRule(nan=NAN))
-UNGROUPED = FP4.with_rule(FusedRule(step=64, align_bits=35, exponent_floor=-139, nan=NAN))
-WIDTHS = range(1, 49)
+ALL_WIDTHS = range(1, 49)
+LIKELY_WIDTHS = range(9, 38)
+UNLIMITED = 64
+EARLY, LATE = JOININGS
 
 
 class Altered(NamedTuple):
     """A unit with something done to its operands, or to its answers."""
 
     unit: Unit
-    before: Callable[[Cases], Cases] = lambda cases: cases
-    after: Callable[[np.ndarray, Cases], np.ndarray] = lambda d, cases: d
+    before: Callable[[Cases, Signature], Cases] = lambda cases, _: cases
+    after: Callable[[np.ndarray, Cases, Signature], np.ndarray] = lambda d, cases, _: d
 
 
-def ask(device, make_cases):
-    """The device's signature and answers. Its k stays that of the catalogued unit it was made from."""
+def ask(device, cases, signature):
     unit, before, after = device if isinstance(device, Altered) else Altered(device)
-    original = mxemu.unit(unit.arch, (unit.a_format, unit.b_format), instruction=unit.instruction)
-    signature = Signature.of(unit)._replace(k=original.shape.k)
-    cases = make_cases(signature)
-    return signature, after(emulate(unit, before(cases), path="general"), cases)
+    return after(emulate(unit, before(cases, signature), path="general"), cases, signature)
 
 
-def vary(field, values, *units, finding=lambda value: value, **fixed):
-    return [(unit.replace(**{field: value}, **fixed), finding(value)) for unit in units for value in values]
+def made_up(signature, family, **fields):
+    """A unit of this signature, or None where the family does not take it."""
+    a, b, k, c, d, scaling = signature
+    rule_type = FAMILIES[family]
+    plain = {"step": 1 if family == "fma" else k, "nan": d.sign_mask - 1, "flush": ()}
+    if family in ("fused", "lowered", "grouped"):
+        plain |= {"align_bits": 25, "result_bits": d.fraction_bits, "exponent_floor": -1024}
+    if family == "late-add":
+        plain |= {"exponent_floor": d.emin}
+    formats = {"a_format": a, "b_format": b, "c_format": c, "d_format": d, "scaling": scaling}
+    with suppress(InputError):
+        rule = rule_type(**plain | fields)
+        shape = Shape(1, 1, -(-k // rule.step) * rule.step)
+        return Unit(arch="made-up", instruction=family, shape=shape, rule=rule, **formats)
+    return None
 
 
-def switch(field, off, on, *units, **fixed):
-    return vary(field, (False, True), *units, finding=(off, on).__getitem__, **fixed)
+def descending(cases, _):
+    return Cases._make(x if x is None or x.ndim == 1 else x[:, ::-1].copy() for x in cases)
 
 
-def flush(site, *units):
-    return vary("flush", ((), site), *units, finding=lambda sites: "flushed" if sites else "kept")
-
-
-def widths_with(field, off, on, unit, widths):
-    return [pair for bits in widths for pair in switch(field, off, on, unit, align_bits=bits)]
-
-
-def descending(cases):
-    return cases._replace(a=cases.a[:, ::-1].copy(), b=cases.b[:, ::-1].copy())
-
-
-def zeros_that_count(cases):
+def zeros_that_count(cases, signature):
     """A zero times b becomes two products that cancel, and so keep an exponent."""
     a, b, rows = cases.a.copy(), cases.b.copy(), (cases.a[:, 0] == 0) & (cases.b[:, 0] != 0)
-    a[rows, :2], b[rows, 1] = (0x0080, 0x8080), b[rows, 0]
+    a[rows, :2], b[rows, 1] = [word_of(x, signature.a_format) for x in (ONE, -ONE)], b[rows, 0]
     return cases._replace(a=a, b=b)
 
 
-def zero_groups_that_count(cases):
+def zero_groups_that_count(cases, signature):
     """A zero group becomes one that cancels, under nonzero scales."""
     a, b = cases.a.copy(), cases.b.copy()
-    rows = (cases.scale_a[:, 0] == 0) | ~a.any(axis=1)
-    a[rows, :2], b[rows, :2] = (0x2, 0xA), 0x2
+    rows = cases.scale_b[:, 0] > word_of(ONE, signature.scaling.format)
+    a[rows, :2] = [word_of(x, signature.a_format) for x in (ONE, -ONE)]
+    b[rows, :2] = word_of(ONE, signature.b_format)
     return cases._replace(a=a, b=b, scale_a=np.maximum(cases.scale_a, 0x08))
 
 
-def nan_scales_as_one(cases):
-    return cases._replace(
-        **{k: np.where(s == 0xFF, np.uint8(0x7F), s) for k, s in cases._asdict().items() if "scale" in k}
-    )
+def nan_scales_as_one(cases, signature):
+    fmt = signature.scaling.format
+    a, b = (np.where(fmt.is_nan(s), np.uint8(word_of(ONE, fmt)), s) for s in (cases.scale_a, cases.scale_b))
+    return cases._replace(scale_a=a, scale_b=b)
 
 
-def finite_for_special(d, cases):
-    return np.where(d & 0x7F800000 == 0x7F800000, d & 0x80000000 | 0x7F7FFFFF, d)
-
-
-def nan_of_c(d, cases):
-    return np.where(cases.c & 0x7FFFFFFF > 0x7F800000, cases.c, d)
-
-
-def signed_scale(d, cases):
-    return d ^ (cases.scale_a[:, 0] >> 7).astype(np.uint32) << 31
-
-
-def rounded_to_tf32(cases):
+def rounded_to_tf32(cases, _):
     special = cases.a & 0x7F800000 == 0x7F800000
     return cases._replace(a=np.where(special, cases.a | (cases.a & 1) << 22, cases.a + 0x1000))
 
 
-def tied_widths(bits):
-    return LATE.replace(sum_bits=48, normalised_bits=bits, align_bits=48, group_bits=48)
+def finite_for_special(d, _, signature):
+    fmt = signature.d_format
+    return np.where(fmt.magnitude(d) > fmt.largest_magnitude, d & fmt.sign_mask | fmt.largest_magnitude, d)
 
 
-_NAN_WORDS = {
-    NAN: "all ones",
-    0xFFC00000: "negative quiet",
-    0x7FC00000: "positive quiet",
-    NAN - 1: "another NaN",
-}
-_ALIGNMENTS = [
-    pair
-    for bits in (5, 8, 15, 16, 24, 31, 35, 47)
-    for pair in vary("align_rounding", ROUNDINGS, BF16, align_bits=bits)
-]
+def nan_of_c(d, cases, signature):
+    widened = cases.c.view(signature.c_format.dtype).astype(signature.d_format.dtype).view(d.dtype)
+    return np.where(signature.c_format.is_nan(cases.c), widened, d)
 
-WITNESSES = {
-    "subnormal-a": flush("a", BF16, E5M2, FP64, MX, FP4),
-    "subnormal-b": flush("b", BF16, E5M2, FP64, MX, FP4),
-    "subnormal-c": flush("c", BF16, E5M2, FP64, MIXED, HALF),
-    "subnormal-product": flush("products", BF16, PAIRWISE, FP64, HALF, MX),
-    "subnormal-result": flush("sums", BF16, PAIRWISE, FP64, HALF, MX),
-    "subnormal-partial-sum": flush("sums", PAIRWISE),
-    "step": [
-        *vary("step", range(1, 17), BF16, LATE, EXACT, HALF),
-        *vary("step", (2, 3, 4, 8, 16), PAIRWISE),
-        *vary("step", (1, 2, 3, 4), MIXED),
-        *vary("step", (8, 16, 32), E5M2, LOWERED, align_bits=13, result_bits=13),
-        *(
-            pair
-            for mode in ROUNDINGS
-            for pair in vary("step", (4, 16), BF16, align_bits=9, align_rounding=mode)
-        ),
-        (FMA, 1),
-    ],
-    "c-bits": [
-        *vary("align_bits", WIDTHS, BF16),
-        *vary("align_bits", (13, 25, 35), HALF, MIXED, MX, FP4, NVFP4),
-        *vary("c_bits", (20, 24, 30), LATE),
-        (FMA, 23),
-        (EXACT, 64),
-        (LOWERED, 64),
-    ],
-    "product-bits": [
-        *vary("align_bits", WIDTHS, BF16),
-        *vary("align_bits", (13, 24, 25), HALF, MIXED, MX, FP4, E5M2, LOWERED, LATE),
-        (PAIRWISE, 23),
-        (EXACT, 64),
-    ],
-    "result-bits": [
-        *vary("result_bits", range(1, 24), BF16),
-        *vary("result_bits", (5, 10), HALF, MIXED, FP4),
-    ],
-    "exact-products": [(BF16, "exact"), (FP64, "exact"), (BF16.replace(align_bits=13), "cut")],
-    "c-rounding": [*_ALIGNMENTS, *vary("merge_rounding", ROUNDINGS, LATE)],
-    "product-rounding": [*_ALIGNMENTS, *vary("align_rounding", ROUNDINGS, LATE, E5M2, LOWERED, MX, FP4)],
-    "c-cutoff": vary("c_cutoff", (None, *range(21, 29), 35, 45), LATE, finding=lambda n: n or 64),
-    "rounding": [
-        *vary("rounding", ROUNDINGS, BF16, LATE, EXACT, PAIRWISE, FP64, HALF, MIXED, FP4),
-        *vary("rounding", ROUNDINGS, BF16, align_bits=13, result_bits=13),
-        *vary("add_rounding", ROUNDINGS, LOWERED),
-    ],
-    "product-sum-rounding": vary("rounding", ROUNDINGS, BF16, LOWERED, EXACT),
-    "sum-bits": [
-        *((tied_widths(bits), bits) for bits in range(25, 36)),
-        *vary("sum_bits", (26, 30), LATE),
-        (EXACT, 64),
-    ],
-    "sum-bits-below": [
-        *((tied_widths(bits), bits + 1) for bits in range(24, 35)),
-        *vary("sum_bits", (26, 30), LATE),
-        (EXACT, 64),
-    ],
-    "order": [
-        *((unit, "aligned together") for unit in (BF16, LATE, HALF, E5M2, MX)),
-        (PAIRWISE, "pairs first"),
-        (PAIRWISE.replace(order="serial"), "left to right"),
-        (LOWERED, "in passes"),
-        (EXACT, "exact"),
-    ],
-    "groups": [
-        *(
-            (LATE.replace(groups=n, group_run=run), grouping(n, run))
-            for n, run in product((1, 2, 3), (1, 2, 4))
-        ),
-        (LATE.replace(groups=2, group_run=8, align_bits=13), grouping(2, 8)),
-        *vary("groups", (2, 3, 4), LOWERED, finding=lambda n: grouping(n, 2)),
-        (BF16, "one"),
-    ],
-    "c-joins": [
-        *(
-            (unit, "with the products")
-            for unit in (BF16, EXACT, HALF, E5M2, FP4, BF16.replace(rounding="rne"))
-        ),
-        *((unit, "after the products") for unit in (LATE, PAIRWISE, LOWERED, LATE.replace(rounding="rz"))),
-    ],
-    "step-order": [(FMA, "ascending"), (FP64, "ascending"), (Altered(FMA, descending), "other")],
-    "product-normalisation": [
-        *widths_with("normalise_products", "not normalised", "normalised", BF16, range(10, 37)),
-        *switch("normalise_products", "not normalised", "normalised", LATE, E5M2, LOWERED, MX, HALF),
-    ],
-    "subnormal-exponent": [
-        *widths_with("normalise_products", "the smallest normal's", "its own", BF16, (10, 17, 24, 36)),
-        *switch("normalise_products", "the smallest normal's", "its own", TF32, LATE, E5M2),
-    ],
-    "zero-exponent": [(BF16, "ignored"), (LATE, "ignored"), (Altered(BF16, zeros_that_count), "counted")],
-    "sum-normalisation": [
-        *vary("align_bits", (13, 23, 24, 25, 35), BF16, finding=lambda _: "not normalised"),
-        (PAIRWISE, "normalised"),
-        (FMA, "normalised"),
-    ],
-    "carry-bits": vary("carry_bits", (None, *range(1, 7)), BF16, MX, FP4, finding=lambda bits: bits or 7),
-    "monotonicity": [
-        *((BF16.replace(align_bits=bits), "violated") for bits in (23, 24, 25)),
-        (BF16.replace(align_bits=13, result_bits=13), "violated"),
-        *((unit, "no violation seen") for unit in (EXACT, PAIRWISE, FMA, LATE)),
-    ],
-    "overflow": vary("overflow", ("inf", "saturate"), BF16, LATE, HALF, FP64, FP4),
-    "product-overflow": [
-        *switch("product_overflow", "kept", "overflow", BF16, LATE, EXACT, HALF, FP4, BF16.replace(step=1)),
-        (PAIRWISE, "overflow"),
-    ],
-    "underflow-depth": [
-        *vary("exponent_floor", range(-147, -124), BF16, finding=lambda floor: 25 - floor),
-        *vary("exponent_floor", range(-147, -140), FP4, finding=lambda floor: 35 - floor),
-        *vary("exponent_floor", range(-136, -124), BF16, finding=lambda floor: 25 - floor, rounding="rne"),
-        *vary("exponent_floor", (-22, -21, -15), HALF, finding=lambda floor: 25 - floor),
-    ],
-    "underflow-sticky": [
-        (LATE, "tie goes to zero"),
-        (LATE.replace(align_rounding="rd"), "tie is broken"),
-        (EXACT, "tie is broken"),
-    ],
-    "zero-sum": [
-        (BF16, "+0"),
-        (EXACT, "+0"),
-        (PAIRWISE.replace(flush=True), "+0"),
-        (PAIRWISE, "-0"),
-        (FP64, "-0"),
-    ],
-    "zero-cancellation": [(FMA, "+0"), (BF16, "+0"), (FMA.replace(rounding="rd"), "-0")],
-    "zero-underflow": [
-        *switch("signed_zeros", "+0", "-0", BF16, LATE, EXACT, HALF, FP64),
-        (EXACT.replace(rounding="rd"), "not zero"),
-    ],
-    "zero-flush": switch("signed_zeros", "+0", "-0", PAIRWISE, BF16, HALF, flush="sums"),
-    "infinities": [
-        *((unit, "propagate") for unit in (BF16, LATE, PAIRWISE, FP4)),
-        (Altered(BF16, after=finite_for_special), "do not propagate"),
-    ],
-    "nan": [
-        *vary("nan", _NAN_WORDS, BF16, MIXED, FP4, finding=_NAN_WORDS.get),
-        (Altered(BF16, after=nan_of_c), "payload kept"),
-        (Altered(BF16, after=finite_for_special), "not NaN"),
-    ],
-    "operand-padding": [(TF32, "cleared"), (Altered(TF32, rounded_to_tf32), "used")],
-    "scale-nan": [(MX, "gives NaN"), (NVFP4, "gives NaN"), (Altered(MX, nan_scales_as_one), "is ignored")],
-    "scale-sign": [(NVFP4, "ignored"), (Altered(NVFP4, after=signed_scale), "used")],
-    "group-exponent": [
-        *vary("align_bits", range(20, 45, 4), FP4, finding=lambda _: "the scales' alone"),
-        *vary("align_bits", range(20, 45, 4), UNGROUPED, finding=lambda _: "includes the operands'"),
-    ],
-    "zero-group": [(MX, "ignored"), (NVFP4, "ignored"), (Altered(NVFP4, zero_groups_that_count), "counted")],
-    "group-size": vary("groups", (2, 4, 8, 16, 32, 64), FP4, finding=lambda groups: 64 // groups),
-}
+
+def signed_scale(d, cases, _):
+    return d ^ (cases.scale_a[:, 0] >> 7).astype(np.uint32) << 31
+
+
+class Witnesses:
+    """One method for each group of features. A family that does not take the signature is left out."""
+
+    def __init__(self, signature):
+        self.signature, self.k, self.d = signature, signature.k, signature.d_format
+        self.fused = "grouped" if made_up(signature, "grouped") else "fused"
+
+    def by_feature(self):
+        groups = (self.subnormals, self.widths, self.roundings, self.structure, self.normalisation)
+        groups += (self.extremes, self.specials, self.scales)
+        return {name: pairs for group in groups for name, pairs in group().items()}
+
+    def each(self, finding, families, **fields):
+        names = families.replace("fused", self.fused).replace("ungrouped", "fused").split()
+        units = (made_up(self.signature, family, **fields) for family in dict.fromkeys(names))
+        return [(unit, finding) for unit in units if unit]
+
+    def vary(self, field, values, families, finding=lambda value: value, **fields):
+        return [pair for v in values for pair in self.each(finding(v), families, **{field: v}, **fields)]
+
+    def switch(self, field, off, on, families, **fields):
+        return self.vary(field, (False, True), families, (off, on).__getitem__, **fields)
+
+    def cut_to(self, bits):
+        """Fields of a unit whose result is no wider than its accumulator, so that its rounding shows."""
+        return {"align_bits": bits, "result_bits": min(bits, self.d.fraction_bits)}
+
+    def at_widths(self, widths, make):
+        return [pair for bits in widths for pair in make(align_bits=bits)]
+
+    def altered(self, plain, finding, families="fused fma", **alterations):
+        unaltered = self.each(plain, families)
+        return unaltered + [(Altered(unit, **alterations), finding) for unit, _ in unaltered]
+
+    def subnormals(self):
+        def flush(site, families="fused late-add exact pairwise fma"):
+            return self.vary("flush", ((), site), families, lambda sites: "flushed" if sites else "kept")
+
+        return {
+            "subnormal-a": flush("a"),
+            "subnormal-b": flush("b"),
+            "subnormal-c": flush("c"),
+            "subnormal-product": flush("products"),
+            "subnormal-result": flush("sums") + self.each("kept", "fused", flush="c", step=self.k // 2),
+            "subnormal-partial-sum": flush("sums", "pairwise") + self.each("kept", "fused", flush="sums"),
+        }
+
+    def widths(self):
+        steps, precision = range(1, self.k + 1), self.d.fraction_bits
+        return {
+            "step": [
+                *self.vary("step", steps, "ungrouped"),
+                *self.vary("step", steps[:8], "late-add exact pairwise lowered"),
+                *self.vary("step", (1, self.k), "ungrouped", align_bits=8, result_bits=8),
+                *self.vary("step", (1, self.k), "ungrouped", align_bits=9, result_bits=9),
+                *(pair for n in (1, 2, 4) for pair in self.each(16 * n, "grouped", step=16 * n, groups=n)),
+                *self.each(1, "fma"),
+            ],
+            "c-bits": [
+                *self.vary("align_bits", ALL_WIDTHS, "fused"),
+                *self.vary("c_bits", (20, 24, 30), "late-add"),
+                *self.each(UNLIMITED, "exact lowered"),
+                *self.each(precision, "fma"),
+            ],
+            "product-bits": [
+                *self.vary("align_bits", ALL_WIDTHS, "fused"),
+                *self.vary("align_bits", (13, 23, 24), "lowered late-add"),
+                *self.each(UNLIMITED, "exact"),
+            ],
+            "result-bits": self.vary("result_bits", range(1, precision + 1), "fused"),
+            "exact-products": self.each("exact", "fused exact fma") + self.each("cut", "fused", align_bits=1),
+        }
+
+    def roundings(self):
+        alignments = self.at_widths(
+            ALL_WIDTHS, lambda **f: self.vary("align_rounding", ("rna", "rz"), "fused ungrouped", **f)
+        ) + self.at_widths((13, 25), lambda **f: self.vary("align_rounding", ROUNDINGS, "fused", **f))
+        wide = {"align_bits": 48, "group_bits": 48}
+        return {
+            "c-rounding": alignments + self.vary("merge_rounding", ROUNDINGS, "late-add"),
+            "product-rounding": alignments + self.vary("align_rounding", ROUNDINGS, "late-add lowered"),
+            "c-cutoff": self.vary(
+                "c_cutoff", (None, *range(21, 29), 35, 45), "late-add", lambda n: n or UNLIMITED, c_bits=9
+            ),
+            "rounding": [
+                *self.vary("rounding", ROUNDINGS, "fused late-add exact pairwise fma"),
+                *self.vary("rounding", ROUNDINGS, "fused", align_bits=9, result_bits=9),
+                *self.vary("add_rounding", ROUNDINGS, "lowered"),
+            ],
+            "product-sum-rounding": self.vary("rounding", ROUNDINGS, "fused lowered exact"),
+            "sum-bits": [
+                *(pair for n in LIKELY_WIDTHS for pair in self.each(n, "fused", **self.cut_to(n))),
+                *self.vary("align_bits", LIKELY_WIDTHS, "ungrouped", rounding="rne"),
+                *self.vary("normalised_bits", (26, 31), "late-add", sum_bits=48, **wide),
+                *self.vary("sum_bits", (26, 30), "late-add", **wide),
+                *self.vary("rounding", ("rne", "rz"), "exact", lambda _: UNLIMITED),
+            ],
+            "sum-bits-below": [
+                *self.vary("align_bits", LIKELY_WIDTHS, "ungrouped", rounding="rne"),
+                *self.vary("normalised_bits", (26, 31), "late-add", lambda n: n + 1, sum_bits=48, **wide),
+                *self.each(UNLIMITED, "exact"),
+            ],
+        }
+
+    def structure(self):
+        shapes = [(1, 1), *product((2, 3, 4), (1, 2, 3, 4)), *((2, run) for run in range(5, self.k))]
+
+        def late(bits, **fields):
+            return self.each(LATE, "late-add", sum_bits=bits, normalised_bits=48, **fields)
+
+        return {
+            "order": [
+                *self.each("aligned together", "fused late-add"),
+                *self.each("pairs first", "pairwise"),
+                *self.each("left to right", "pairwise", order="serial"),
+                *self.each("in passes", "lowered"),
+                *self.each("exact", "exact"),
+            ],
+            "groups": [
+                pair
+                for n, run in shapes
+                for pair in self.each(
+                    grouping(n, run), "late-add" + " lowered" * (run > 1), groups=n, group_run=run
+                )
+                if run * (n - 1) < self.k and run <= 32
+            ],
+            "c-joins": [
+                *self.each(EARLY, "fused exact"),
+                *self.each(LATE, "late-add pairwise lowered"),
+                *self.each(LATE, "late-add", rounding="rz"),
+                *(
+                    pair
+                    for bits, mode in product(LIKELY_WIDTHS, ("rz", "rne"))
+                    if self.signature.a_format.bits < 8 and not self.signature.scaling
+                    for pair in self.each(EARLY, "fused", rounding=mode, **self.cut_to(bits))
+                    + late(bits, rounding=mode, merge_rounding="rz", group_bits=48)
+                ),
+            ],
+            "step-order": [
+                *self.each("one step", "fused late-add exact pairwise"),
+                *self.each("ascending", "fused late-add exact pairwise fma", step=1),
+                *(
+                    (Altered(unit, descending), "descending")
+                    for unit, _ in self.each(None, "ungrouped fma", step=1)
+                ),
+            ],
+        }
+
+    def normalisation(self):
+        def switched(off, on):
+            return (
+                self.at_widths(
+                    LIKELY_WIDTHS, lambda **f: self.switch("normalise_products", off, on, "ungrouped", **f)
+                )
+                + self.each(off, "grouped")
+                + self.switch("normalise_products", off, on, "late-add lowered")
+            )
+
+        precision = self.d.fraction_bits
+        sums = {precision, 13, 23, 24, 25, 35}
+        return {
+            "product-normalisation": switched("not normalised", "normalised"),
+            "subnormal-exponent": switched("the smallest normal's", "its own"),
+            "zero-exponent": [
+                *self.altered("ignored", "counted", "fused late-add", before=zeros_that_count),
+                *self.each("ignored", "fused", exponent_floor=0, align_bits=9),
+            ],
+            "sum-normalisation": [
+                *self.vary("align_bits", sums, "fused", lambda _: "not normalised"),
+                *(p for n in sums for p in self.each("normalised", "ungrouped", step=2, **self.cut_to(n))),
+                *self.each("normalised", "pairwise fma"),
+            ],
+            "carry-bits": self.vary("carry_bits", (None, *range(1, 7)), "fused", lambda bits: bits or 7),
+            "monotonicity": [
+                *self.each("no violation seen", "exact pairwise fma late-add"),
+                *self.each("no violation seen", "fused", align_bits=48),
+                *(
+                    pair
+                    for width, bits in self.monotonicity_widths()
+                    for pair in self.each("violated", "ungrouped", align_bits=width, result_bits=bits)
+                ),
+            ],
+        }
+
+    def monotonicity_widths(self):
+        """The F and P that the signature has a vector for."""
+        names = [v.name for v in targeted(self.signature) if v.feature == "monotonicity"]
+        return sorted({tuple(map(int, re.findall(r"\d+", name))) for name in names})
+
+    def extremes(self):
+        least = least_exponent(self.d)
+
+        def floored(bits, count, **fields):
+            floors = range(least + 1, least + 1 + count)
+            return self.vary("exponent_floor", floors, "fused", lambda f: bits - f, align_bits=bits, **fields)
+
+        return {
+            "overflow": self.vary("overflow", ("inf", "saturate"), "fused late-add exact pairwise fma"),
+            "product-overflow": [
+                *self.switch("product_overflow", "kept", "overflow", "fused late-add exact"),
+                *self.switch("product_overflow", "kept", "overflow", "ungrouped", step=1),
+                *self.each("overflow", "pairwise"),
+                *self.each("kept", "fma"),
+            ],
+            "underflow-depth": floored(25, 24) + floored(25, 24, rounding="rne") + floored(30, 5),
+            "underflow-sticky": [
+                *self.each("tie goes to zero", "late-add"),
+                *self.each("tie goes to zero", "ungrouped", rounding="rne", align_bits=24),
+                *self.each("tie is broken", "fused", rounding="rne", align_bits=30),
+                *self.each("tie is broken", "exact"),
+            ],
+        }
+
+    def specials(self):
+        d = self.d
+        nans = {
+            d.sign_mask - 1: "all ones",
+            d.sign_mask | d.nan_word: "negative quiet",
+            d.nan_word: "positive quiet",
+            d.sign_mask - 2: "another NaN",
+        }
+        return {
+            "zero-sum": self.each("+0", "fused exact")
+            + self.switch("signed_zeros", "+0", "-0", "pairwise fma"),
+            "zero-cancellation": self.each("+0", "fused fma") + self.each("-0", "fma", rounding="rd"),
+            "zero-underflow": [
+                *self.switch("signed_zeros", "+0", "-0", "fused exact fma"),
+                *self.each("not zero", "fused exact fma", rounding="rd"),
+            ],
+            "zero-flush": self.switch("signed_zeros", "+0", "-0", "fused pairwise fma", flush="sums"),
+            "infinities": self.altered("propagate", "do not propagate", after=finite_for_special),
+            "nan": [
+                *self.vary("nan", nans, "fused fma", nans.get),
+                *self.altered("all ones", "payload kept", after=nan_of_c),
+                *self.altered("all ones", "not NaN", after=finite_for_special),
+            ],
+            "operand-padding": self.altered("cleared", "used", before=rounded_to_tf32),
+        }
+
+    def scales(self):
+        widths = range(20, 45, 4)
+        signed = self.signature.scaling and self.signature.scaling.format == UE4M3
+        return {
+            "scale-nan": self.altered("gives NaN", "is ignored", before=nan_scales_as_one),
+            "scale-sign": self.altered("ignored", "used", after=signed_scale) if signed else [],
+            "group-exponent": [
+                *self.vary("align_bits", widths, "grouped", lambda _: "the scales' alone"),
+                *self.vary("align_bits", widths, "ungrouped", lambda _: "includes the operands'"),
+            ],
+            "zero-group": [
+                *self.altered("ignored", "counted", before=zero_groups_that_count),
+                *self.each("ignored", "fused", exponent_floor=0),
+            ],
+            "group-size": self.vary(
+                "groups", (2, 4, 8, 16, 32, 64), "grouped", lambda n: 64 // n, align_bits=35
+            ),
+        }

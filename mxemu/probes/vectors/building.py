@@ -37,7 +37,10 @@ def _vector(draft: Draft, feature: Feature, signature: Signature, earlier: Colle
     a, b = zip(*(pairs.get(k, (0, 0)) for k in range(signature.k)), strict=True)
     c = word_of(draft.c, signature.c_format)
     outcomes = tuple(_outcome(claim, feature, signature.d_format) for claim in draft.claims)
-    kept = {f"subnormal-{site}": ("kept",) for site in _subnormal_sites(draft, signature, pairs, outcomes)}
+    sites = [*_subnormal_terms(draft, signature, pairs), *_subnormal_results(draft, signature, outcomes)]
+    if draft.control:
+        sites += _subnormal_terms(draft.control, signature, _operands(draft.control, signature)[0])
+    kept = {f"subnormal-{site}": ("kept",) for site in sites}
     return Vector(
         name=f"{feature.name}/{draft.label}",
         feature=feature.name,
@@ -59,21 +62,24 @@ def _outcome(claim: Claim, feature: Feature, fmt: Format) -> Outcome:
     return Outcome(result, claim.findings, claim.meaning or feature.describe(claim.findings))
 
 
-def _subnormal_sites(
-    draft: Draft, signature: Signature, pairs: Mapping[int, _Pair], outcomes: Collection[Outcome]
-) -> Iterator[str]:
+def _subnormal_terms(draft: Draft, signature: Signature, pairs: Mapping[int, _Pair]) -> Iterator[str]:
     """Where a vector has a subnormal, and so would be misread on a device that flushes it."""
-    d_format = signature.d_format
     if any(is_subnormal(a, signature.a_format) for a, _ in pairs.values()):
         yield "a"
     if any(is_subnormal(b, signature.b_format) for _, b in pairs.values()):
         yield "b"
     if is_subnormal(word_of(draft.c, signature.c_format), signature.c_format):
         yield "c"
-    if any(isinstance(p, Fraction) and binade(p) < d_format.emin for p in draft.products.values()):
+    if any(isinstance(p, Fraction) and binade(p) < signature.d_format.emin for p in draft.products.values()):
         yield "product"
-    if any(isinstance(o.result, int) and is_subnormal(o.result, d_format) for o in outcomes):
+
+
+def _subnormal_results(draft: Draft, signature: Signature, outcomes: Collection[Outcome]) -> Iterator[str]:
+    if any(isinstance(o.result, int) and is_subnormal(o.result, signature.d_format) for o in outcomes):
         yield "result"
+        if signature.k - 1 not in draft.products:
+            # A later step may read that result as its c.
+            yield "c"
 
 
 def _operands(draft: Draft, signature: Signature) -> tuple[dict[int, _Pair], list[_Pair]]:

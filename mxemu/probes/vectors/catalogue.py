@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from mxemu.errors import InputError
+from mxemu.formats import FP16, FP32, FP64
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.vectors import (
     extremes,
@@ -21,9 +22,11 @@ from mxemu.probes.vectors.building import build
 from mxemu.probes.vectors.record import Vector
 from mxemu.units.record import MAX_DIMENSION
 
+_ACCUMULATORS = ((FP16, FP16), (FP32, FP32), (FP64, FP64), (FP16, FP32))
+
 FEATURES = {
     feature.name: feature
-    for module in (subnormals, widths, roundings, structure, normalisation, extremes, specials, scales)
+    for module in (subnormals, widths, roundings, structure, scales, normalisation, extremes, specials)
     for feature in module.FEATURES
 }
 
@@ -35,10 +38,9 @@ def targeted(signature: Signature) -> list[Vector]:
     for fmt in (signature.a_format, signature.b_format):
         if not fmt.signed:
             raise InputError(f"{fmt} is a format of scales, not of operands")
-    if not (signature.c_format.inf_word and signature.d_format.inf_word and signature.c_format.bits >= 16):
-        raise InputError(
-            f"the accumulator is fp16, fp32 or fp64, not {signature.c_format, signature.d_format}"
-        )
+    accumulator = signature.c_format, signature.d_format
+    if accumulator not in _ACCUMULATORS:
+        raise InputError(f"the accumulator (c, d) is fp16, fp32, fp64 or (fp16, fp32), not {accumulator}")
     return list(_targeted(signature))
 
 

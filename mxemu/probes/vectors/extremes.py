@@ -26,11 +26,10 @@ def overflow(space: Space) -> Iterator[Draft]:
     for mark, sign in (("+", 1), ("-", -1)):
         top = sign * two(space.d.emax)
         claims = either(sign * math.inf, "inf", sign * Fraction(space.d.largest), "saturate")
-        yield (
-            Draft(mark, {0: top}, top, claims)
-            if space.c == space.d
-            else Draft(mark, {0: top, 1: top}, ZERO, claims)
-        )
+        products = [top] if space.c == space.d else [top, top]
+        # In the last step, so that no later one cuts the largest finite value.
+        last = dict(enumerate(products, space.k - len(products)))
+        yield Draft(mark, last, top if space.c == space.d else ZERO, claims)
 
 
 @feature(
@@ -64,15 +63,13 @@ def product_overflow(space: Space) -> Iterator[Draft]:
 def underflow_depth(space: Space) -> Iterator[Draft]:
     least, second = least_exponent(space.d), space.apart(1)
     needs: Needs = {"result-bits": (space.precision,), **step_beyond(second)}
-    for n in range(2 - least, 28 - least):
-        claims = threshold(two(least), n, DEPTHS)
-        # fp16 results are rounded to nearest everywhere; wider ones only on units that keep few such bits.
-        if space.d.bits > 16:
-            products = {0: two(least + 1), second: -two(-n)}
-            yield Draft(f"rz-{n}", products, ZERO, claims, {**needs, "rounding": ("rz",)})
-        if space.d.bits == 16 or n < 12 - least:
-            products = {0: two(least - 1), second: two(-n)}
-            yield Draft(f"rne-{n}", products, ZERO, claims, {**needs, "rounding": ("rne",)})
+    # fp16 results are rounded to nearest everywhere; wider ones only on units that keep few such bits.
+    counts = {"rne": 26} if space.d.bits == 16 else {"rz": 26, "rne": 10}
+    for mode, count in counts.items():
+        large, sign = (two(least + 1), -1) if mode == "rz" else (two(least - 1), 1)
+        for n in range(2 - least, 2 - least + count):
+            products, claims = {0: large, second: sign * two(-n)}, threshold(two(least), n, DEPTHS)
+            yield Draft(f"{mode}-{n}", products, ZERO, claims, {**needs, "rounding": (mode,)})
 
 
 @feature(

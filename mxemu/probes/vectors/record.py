@@ -78,13 +78,18 @@ class Feature:
 
     def describe(self, findings: Collection[Finding]) -> str:
         left = [finding for finding in self.findings if finding in findings]
-        if not isinstance(self.findings, range):
-            return " or ".join(map(str, left))
-        if left[-1] == self.findings[-1]:
-            return f"{left[0]} or more"
-        if len(left) == 1:
-            return str(left[0])
-        return f"{left[-1]} or less" if left[0] == self.findings[0] else f"{left[0]} to {left[-1]}"
+        if isinstance(self.findings, range):
+            return describe_range(left, self.findings)
+        return " or ".join(map(str, left))
+
+
+def describe_range(left: Sequence[Finding], whole: range) -> str:
+    """Consecutive numbers in words. The ends of `whole` stand for every number beyond them too."""
+    if left[-1] == whole[-1]:
+        return f"{left[0]} or more"
+    if len(left) == 1:
+        return str(left[0])
+    return f"{left[-1]} or less" if left[0] == whole[0] else f"{left[0]} to {left[-1]}"
 
 
 def feature(

@@ -1,11 +1,13 @@
 """Which way terms are cut at alignment and sums are rounded, for each sign."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
+from itertools import product
 
-from mxemu.probes.vectors.record import Claim, Draft, Match, Needs, feature, threshold
+from mxemu.probes.vectors.record import Claim, Draft, Finding, Match, Needs, feature, threshold
 from mxemu.probes.vectors.space import Space
 from mxemu.probes.vectors.widths import (
+    LIKELY_WIDTHS,
     ONE_PRODUCT,
     WIDTHS,
     at_least,
@@ -15,6 +17,8 @@ from mxemu.probes.vectors.widths import (
 )
 from mxemu.probes.vectors.words import ONE, THREE_HALVES, ZERO, two
 from mxemu.units.rules import ROUNDINGS
+
+_Findings = Collection[Finding]
 
 NEAREST = ("rne", "rna")
 SIGNS = {"+": 1, "-": -1}
@@ -47,7 +51,8 @@ def _windows(space: Space, bits: int) -> Iterator[tuple[str, int, range, Fractio
     ROUNDINGS,
     why="""As in c-bits, two products cancel, but now c is a run of ones across the last kept bit. Rounded
     away from zero, the run carries into a single power of two; cut toward zero, it does not. Only the pair
-    whose run holds the measured width counts.""",
+    whose run holds the measured width counts. In tie-n, c is exactly half of bit n, which tells ties that go
+    to even from ties that go away.""",
     impossible=ONE_PRODUCT,
 )
 def c_rounding(space: Space) -> Iterator[Draft]:
@@ -55,14 +60,19 @@ def c_rounding(space: Space) -> Iterator[Draft]:
         x = space.above_c(widths.stop)
         claims = _claims(sign, NEAREST, x * two(-widths.start), Match.ELSE)
         products = {0: THREE_HALVES * x, 1: -THREE_HALVES * x}
-        yield Draft(label, products, sign * x * ones, claims, {"c-bits": widths})
+        needs = {"c-bits": widths, "result-bits": at_least(8), **step_beyond(1)}
+        yield Draft(label, products, sign * x * ones, claims, needs)
+    for n in sorted({*LIKELY_WIDTHS, space.precision}):
+        x = space.above_c(n + 1)
+        claims = _claims(1, ("rna",), x * two(-n), Match.ZERO)
+        yield Draft(f"tie-{n}", {0: x, 1: -x}, x * two(-n - 1), claims, {"c-bits": (n,), **step_beyond(1)})
 
 
 @feature(
     "product-rounding",
     "Rounding of products at alignment",
     ROUNDINGS,
-    why="As c-rounding, but the run of ones is a product, in the place that product-bits gives it.",
+    why="As c-rounding, with a product in place of c. It stands where product-bits puts it.",
     impossible=f"{ONE_PRODUCT}, or products cannot lie far enough apart",
 )
 def product_rounding(space: Space) -> Iterator[Draft]:
@@ -73,7 +83,13 @@ def product_rounding(space: Space) -> Iterator[Draft]:
         x = space.above_product(widths.stop)
         products, c = beside_products(space, THREE_HALVES * x, sign * x * ones)
         claims = _claims(sign, NEAREST, x * two(-widths.start), Match.ELSE)
-        yield Draft(label, products, c, claims, {"product-bits": widths, **step_beyond(max(products))})
+        needs = {"product-bits": widths, "result-bits": at_least(bits), **step_beyond(max(products))}
+        yield Draft(label, products, c, claims, needs)
+    for n in LIKELY_WIDTHS:
+        x = space.above_product(n + 1)
+        products, c = beside_products(space, x, x * two(-n - 1))
+        claims = _claims(1, ("rna",), x * two(-n), Match.ZERO)
+        yield Draft(f"tie-{n}", products, c, claims, {"product-bits": (n,), **step_beyond(max(products))})
 
 
 @feature(
@@ -135,38 +151,63 @@ def product_sum_rounding(space: Space) -> Iterator[Draft]:
             yield Draft(mark + name, {0: sign * x, space.apart(1): sign * units * ulp}, ZERO, claims, needs)
 
 
-def _tie_breakers(space: Space, tie: Fraction, above: Fraction) -> Iterator[Draft]:
-    """X + tie lies halfway between an even neighbour and the odd one above, in units of X's last place."""
+def _tie_needs(space: Space, last_k: int) -> Needs:
     bits = space.precision
-    needs = {"rounding": ("rne",), "result-bits": (bits,), "c-bits": at_least(bits), **step_beyond(1)}
-    for n in (*range(bits + 3, bits + 12), space.deepest):
-        x = space.large_c(bits + 1, n)
-        claims = threshold(x + x * above * space.ulp, n, WIDTHS)
-        yield Draft(n, {0: x * tie * space.ulp, 1: x * two(-n)}, x, claims, needs)
+    return {"rounding": ("rne",), "result-bits": (bits,), "c-bits": at_least(bits), **step_beyond(last_k)}
+
+
+def beside_c(
+    space: Space, widths: Sequence[int], pieces: int, findings: Callable[[int], tuple[_Findings, _Findings]]
+) -> Iterator[tuple[int, Draft]]:
+    """For each n: c = X, and X / 2^n split into equal products, placed so that d is X only if they are lost.
+
+    `findings` gives for each n what it means if they are lost, and if they count.
+    """
+    for mode, n in product(("rz", "rne"), widths):
+        depth = n + pieces.bit_length() - 1
+        if mode == "rz":
+            x = space.large_c(depth, depth)
+            products = dict.fromkeys(range(pieces), -x * two(-depth))
+            needs: Needs = {"rounding": ("rz",), **step_beyond(pieces - 1)}
+        elif n > space.precision + 1:
+            x = space.large_c(space.precision + 1, depth)
+            products = {0: x * space.ulp / 2, **dict.fromkeys(range(1, pieces + 1), x * two(-depth))}
+            needs = _tie_needs(space, pieces)
+        else:
+            continue
+        lost, counted = findings(n)
+        yield n, Draft(f"{mode}-{n}", products, x, [Claim(x, lost), Claim(Match.ELSE, counted)], needs)
 
 
 @feature(
     "sum-bits",
-    "Bits that decide a tie above a power of two",
+    "Bits below c where a product counts",
     WIDTHS,
-    why="""c = X and a product of half its last place make a tie, which goes to X. In rung n a second product
-    X / 2^n breaks the tie upward, if that bit is still there when the sum is rounded to nearest.""",
-    impossible=ONE_PRODUCT,
+    why="""c = X, and rung n has a product of X / 2^n. Where results are rounded toward zero it is negative,
+    and d falls below X if it counts. Where they are rounded to nearest it joins a product of half the last
+    place of X: that tie goes to X, unless the small product is still there to break it.""",
+    impossible="c cannot lie far enough above a product",
 )
 def sum_bits(space: Space) -> Iterator[Draft]:
-    yield from _tie_breakers(space, Fraction(1, 2), ONE)
+    for _, draft in beside_c(space, (*LIKELY_WIDTHS, space.deepest), 1, lambda n: (range(n), at_least(n))):
+        yield draft
 
 
 @feature(
     "sum-bits-below",
-    "Bits that decide a tie below a power of two",
+    "The same, when d falls below a power of two",
     WIDTHS,
-    why="""As sum-bits, with a tie just below X. One more bit than there shows a cut made after the sum is
-    normalised; the same number shows a cut made where the sum is aligned to c.""",
-    impossible=ONE_PRODUCT,
+    why="""As sum-bits under rounding to nearest, with a tie just below X. One more bit than there shows a cut
+    made after the sum is normalised; the same number shows a cut made where the sum is aligned to c.""",
+    impossible=f"{ONE_PRODUCT}, or c cannot lie far enough above a product",
 )
 def sum_bits_below(space: Space) -> Iterator[Draft]:
-    yield from _tie_breakers(space, Fraction(-3, 4), Fraction(-1, 2))
+    bits = space.precision
+    needs = {**_tie_needs(space, 1), "sum-bits": at_least(bits + 2)}
+    for n in (*range(bits + 3, LIKELY_WIDTHS.stop), max(space.deepest, bits + 3)):
+        x = space.large_c(bits + 1, n)
+        claims = threshold(x - x * space.ulp / 2, n, WIDTHS)
+        yield Draft(n, {0: -x * space.ulp * 3 / 4, 1: x * two(-n)}, x, claims, needs)
 
 
 FEATURES = (c_rounding, product_rounding, c_cutoff, rounding, product_sum_rounding, sum_bits, sum_bits_below)

@@ -1,8 +1,10 @@
 """Block scales, and the exact groups in which scaled 4-bit products are summed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mxemu.formats import UE4M3
+from mxemu.probes.vectors.normalisation import ZERO_TERMS, beside_small_c
 from mxemu.probes.vectors.record import Claim, Draft, Factors, Match, either, feature, threshold
 from mxemu.probes.vectors.space import FP4_GROUP, Space
 from mxemu.probes.vectors.widths import step_beyond
@@ -61,7 +63,7 @@ def group_exponent(space: Space) -> Iterator[Draft]:
 @feature(
     "zero-group",
     "Exponent of a zero group",
-    ("ignored", "counted"),
+    ZERO_TERMS,
     why="""A block has the largest scales but only zero products, or nonzero products and a zero scale, and c
     is the smallest normal number. c comes back unless the group sets the exponent that c is aligned to. A
     group that is zero because it cancels does set it: that is what c-bits measures.""",
@@ -69,10 +71,9 @@ def group_exponent(space: Space) -> Iterator[Draft]:
 )
 def zero_group(space: Space) -> Iterator[Draft]:
     if space.scaling:
-        largest, c = two(space.scaling.format.emax), two(space.c.emin)
-        claims = either(c, "ignored", Match.ELSE, "counted")
-        yield Draft("products", {}, c, claims, scales=Factors(largest, largest))
-        yield Draft("scale", {0: ONE}, c, claims, scales=Factors(ZERO, largest))
+        largest = two(space.scaling.format.emax)
+        yield replace(beside_small_c(space, "products", {}), scales=Factors(largest, largest))
+        yield replace(beside_small_c(space, "scale", {0: ONE}), scales=Factors(ZERO, largest))
 
 
 @feature(

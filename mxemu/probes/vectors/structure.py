@@ -1,11 +1,13 @@
 """In which order and groups the terms of a step meet."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
-from mxemu.probes.vectors.record import Claim, Draft, Match, Needs, either, feature, first_left
+from mxemu.probes.vectors.record import Claim, Draft, Match, Needs, feature, first_left
+from mxemu.probes.vectors.roundings import beside_c
 from mxemu.probes.vectors.space import Space
-from mxemu.probes.vectors.widths import step_beyond
+from mxemu.probes.vectors.widths import ADDED_LAST, LIKELY_WIDTHS, at_least, step_beyond
 from mxemu.probes.vectors.words import ZERO, two
 from mxemu.units.rules import LateAddRule
 
@@ -24,7 +26,7 @@ _ARRANGEMENTS = {
 
 
 def grouping(groups: int, run: int) -> str:
-    return "one" if groups == 1 else f"{groups} in runs of {run}"
+    return "none seen" if groups == 1 else f"{groups} in runs of {run}"
 
 
 _GROUPINGS = {
@@ -59,9 +61,10 @@ def order(space: Space) -> Iterator[Draft]:
     tuple(_GROUPINGS),
     why="""Is the product at k = j in one group with X, at k = 0? Where products are aligned together, c
     cancels X and the product is tiny and negative: in X's group it is truncated to zero, while in another it
-    survives until the groups are merged, and rounding down there leaves a trace. Where there are passes, -X
+    survives until the groups are merged, and rounding down there leaves a trace. Where c is added last, -X
     at k = 1 cancels X, and a tiny product comes back only from a later pass. Groups take turns in runs of
-    consecutive k; the simplest grouping that fits is reported.""",
+    consecutive k; the simplest grouping that fits is reported. Groups that are merged
+    without rounding down leave no trace.""",
     impossible=f"there is only one product, or {_TOO_CLOSE}",
     settle=first_left,
 )
@@ -71,16 +74,20 @@ def groups(space: Space) -> Iterator[Draft]:
     for j in range(1, min(space.k, 33) if space.gap >= _LOST and not space.fp4_form else 0):
         together = {name for name, (count, run) in _GROUPINGS.items() if j // run % count == 0}
         apart = _GROUPINGS.keys() - together
-        needs: Needs = {"order": ("aligned together",), "product-rounding": ("rz",), **step_beyond(j)}
+        needs: Needs = {"order": ORDERS[:1], "c-bits": range(ADDED_LAST), "product-rounding": ("rz",)}
         claims = [Claim(Match.ZERO, together, "together"), Claim(Match.ELSE, apart, "apart")]
-        yield Draft(j, {0: x, j: -tiny}, -x, claims, needs)
-        if space.eight_bit and not space.scaling and 2 <= j <= 8:
+        yield Draft(j, {0: x, j: -tiny}, -x, claims, {**needs, **step_beyond(j)})
+        if space.eight_bit and not space.scaling and j >= 2:
             claims = [Claim(tiny, apart, "apart"), Claim(Match.ELSE, together, "together")]
-            needs = {"order": ("in passes",), **step_beyond(j)}
+            needs = {
+                "order": ("aligned together", "in passes"),
+                "c-bits": at_least(ADDED_LAST),
+                **step_beyond(j),
+            }
             yield Draft(f"pass-{j}", {0: x, 1: -x, j: tiny}, ZERO, claims, needs)
 
 
-JOININGS = ("with the products", "after the products")
+JOININGS = ("with the products (no late join seen)", "after the products")
 
 
 @feature(
@@ -88,20 +95,27 @@ JOININGS = ("with the products", "after the products")
     "When c joins",
     JOININGS,
     why="""Each vector has the same terms as its control, but c has changed places with a product. If c is one
-    term among the others, the answers are equal. In "small", a tiny term is c in one and a product in the
-    other. In "tie" and "sticky", small products are summed without loss beside a large c, but are cut beside
-    a large product; the loss decides a tie or a directed rounding.""",
-    impossible="products cannot lie far enough apart, or there is only one",
+    term among the others, the answers are equal. In "small" and "smaller", a tiny term is c in one and a
+    product in the other. In "tie" and "sticky", small products are summed without loss beside a large c, but
+    are cut beside a large product; the loss decides a tie or a directed rounding. Where products cannot lie
+    that far apart, the last product that counts in sum-bits is given as two halves: they still count if they
+    are added to each other before they meet c.""",
+    impossible="there is only one product, or c cannot lie far enough above one",
     settle=first_left,
 )
 def c_joins(space: Space) -> Iterator[Draft]:
     claims = [Claim(Match.SAME, JOININGS, "no difference"), Claim(Match.ELSE, JOININGS[1:])]
     first, second = space.apart(1), space.apart(2)
     if space.gap >= _LOST:
-        x = space.above_product(space.gap)
-        tiny = -x * two(-space.gap)
-        control = Draft("small-control", {0: x, 1: -x}, tiny)
-        yield Draft("small", {0: x, first: tiny}, -x, claims, step_beyond(first), control)
+        # "smaller" shows wider accumulators, but may need a subnormal operand.
+        for gap, name in {space.gap: "smaller", _LOST: "small"}.items():
+            x = space.above_product(gap)
+            tiny = -x * two(-gap)
+            control = Draft(f"{name}-control", {0: x, 1: -x}, tiny)
+            yield Draft(name, {0: x, first: tiny}, -x, claims, step_beyond(first), control)
+    else:
+        for n, draft in beside_c(space, LIKELY_WIDTHS[:-1], 2, lambda _: (JOININGS[:1], JOININGS[1:])):
+            yield replace(draft, needs={**draft.needs, "sum-bits": (n,)})
     gap = max(_LOST + 1, space.precision + 5)
     x = space.above_product(gap)
     tie = {first: x * space.ulp / 2, second: x * two(-gap)}
@@ -113,17 +127,22 @@ def c_joins(space: Space) -> Iterator[Draft]:
 @feature(
     "step-order",
     "Order of the steps",
-    ("ascending", "other"),
-    why="""c = X is cancelled at k = 0, and the last product is tiny. It comes back if the steps run in
-    ascending k, because X is gone by then; any step that meets it before that rounds it away.""",
+    ("ascending", "descending", "one step"),
+    why="""c = X is cancelled at k = 0, and the last product is tiny; the control has the two products
+    exchanged. Within one step that changes nothing. Across steps the tiny product comes back only if X is
+    gone before it is met. Every other derivation takes the steps to ascend.""",
     impossible="there is only one product, or products cannot lie far enough apart",
 )
 def step_order(space: Space) -> Iterator[Draft]:
-    x = space.above_product(space.gap)
+    x, last = space.above_product(space.gap), space.k - 1
     tiny = x * two(-space.gap)
-    if space.k > 1 and space.gap > space.precision + 1:
-        claims = either(tiny, "ascending", Match.ELSE, "other")
-        yield Draft("last", {0: -x, space.k - 1: tiny}, x, claims, {"step": range(1, space.k)})
+    if last and space.gap > space.precision + 1:
+        claims = [
+            Claim(Match.SAME, ("one step",)),
+            Claim(tiny, ("ascending",)),
+            Claim(Match.ELSE, ("descending",)),
+        ]
+        yield Draft("last", {0: -x, last: tiny}, x, claims, control=Draft("control", {0: tiny, last: -x}, x))
 
 
 FEATURES = (order, groups, c_joins, step_order)

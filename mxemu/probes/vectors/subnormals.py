@@ -48,7 +48,7 @@ def subnormal_b(space: Space) -> Iterator[Draft]:
 @feature(
     "subnormal-c",
     "Subnormal c",
-    FATES,
+    (*FATES, "lost with the result"),
     why="""With N the smallest normal c, c = N/2 joins a product N, so that only c is subnormal: d is 1.5 N,
     or N if c is read as zero. Where no product is that small c stands alone, and a zero may also come from a
     flush of the result.""",
@@ -58,7 +58,9 @@ def subnormal_c(space: Space) -> Iterator[Draft]:
     if space.reaches(space.c.emin):
         yield Draft("joined", {0: normal}, normal / 2, _fate(THREE_HALVES * normal, normal))
     else:
-        yield Draft("alone", {}, normal / 2, _fate(normal / 2, Match.ZERO))
+        # Widened to the result's format, an fp16 c is normal.
+        lost = ("flushed", "lost with the result") if space.c == space.d else ("flushed",)
+        yield Draft("alone", {}, normal / 2, [Claim(normal / 2, ("kept",)), Claim(Match.ZERO, lost)])
 
 
 @feature(
@@ -83,16 +85,16 @@ def subnormal_product(space: Space) -> Iterator[Draft]:
     "Subnormal results",
     FATES,
     why="""With N the smallest normal result, the normal terms -N and 1.5 N leave N/2, or zero if results are
-    flushed.""",
+    flushed. They come last, so that no later step reads N/2 as its c.""",
     impossible=OUT_OF_REACH,
 )
 def subnormal_result(space: Space) -> Iterator[Draft]:
-    normal = two(space.d.emin)
+    normal, last = two(space.d.emin), space.k - 1
     claims = _fate(normal / 2, Match.ZERO)
     if space.c == space.d:
-        yield Draft("difference", {0: -normal}, THREE_HALVES * normal, claims)
+        yield Draft("difference", {last: -normal}, THREE_HALVES * normal, claims)
     else:
-        yield Draft("difference", {0: -normal, 1: THREE_HALVES * normal}, ZERO, claims)
+        yield Draft("difference", {last - 1: -normal, last: THREE_HALVES * normal}, ZERO, claims)
 
 
 @feature(

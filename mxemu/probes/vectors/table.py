@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 from mxemu.errors import InputError
 from mxemu.probes.cases import Signature
 from mxemu.probes.vectors.catalogue import FEATURES
-from mxemu.probes.vectors.record import Feature, Finding, Match, Outcome, Vector
-from mxemu.probes.vectors.words import value_of
+from mxemu.probes.vectors.record import Feature, Finding, Match, Outcome, Vector, describe_range
+from mxemu.probes.vectors.words import least_exponent, value_of
 
 Status = Literal["measured", "unexplained", "not applicable", "no vector"]
+FLOORS = range(-1100, 1)
 
 
 class Reading(NamedTuple):
@@ -41,7 +42,7 @@ def feature_table(
     for name, feature in FEATURES.items():
         table[name] = _read(feature, by_feature[name], words, table)
         if name == "underflow-depth":
-            table["exponent-floor"] = _exponent_floor(table)
+            table["exponent-floor"] = _exponent_floor(table, signature)
     return table
 
 
@@ -110,17 +111,18 @@ def _read(
     return Reading(feature.name, feature.title, "measured", feature.describe(left), left)
 
 
-def _exponent_floor(table: Mapping[str, Reading]) -> Reading:
+def _exponent_floor(table: Mapping[str, Reading], signature: Signature) -> Reading:
     """The floor lies the accumulator's width above the last bit of tiny products."""
     depth, width = table["underflow-depth"], table["c-bits"].value
     row = Reading("exponent-floor", "Exponent floor", "not applicable", "n/a")
     if depth.status != "measured":
         return row._replace(status=depth.status, text=depth.text)
-    if width is None or table["c-joins"].value == "after the products":
+    truncated = table["c-rounding"].value == "rz"
+    if width is None or not truncated or table["c-joins"].value == "after the products":
         return row
-    floors = tuple(int(width) - int(n) for n in reversed(depth.findings))
-    if depth.findings[0] == FEATURES["underflow-depth"].findings[0]:
-        text = f"{floors[0]} or more"
-    else:
-        text = str(floors[-1]) + " or less" * (len(floors) > 1)
-    return row._replace(status="measured", text=text, findings=floors)
+    low, high = (int(width) - int(n) for n in (depth.findings[-1], depth.findings[0]))
+    # The vectors' own larger product sets the exponent where a floor lies this low.
+    if low <= least_exponent(signature.d_format) + 1:
+        low = FLOORS[0]
+    floors = tuple(floor for floor in FLOORS if low <= floor <= high)
+    return row._replace(status="measured", text=describe_range(floors, FLOORS), findings=floors)

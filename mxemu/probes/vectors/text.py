@@ -78,18 +78,20 @@ def _vector_lines(vectors: Sequence[Vector], words: Mapping[str, Mapping[str, in
     shared = [text for text in assumptions[0] if all(text in others for others in assumptions)]
     if shared:
         yield f"All assume {', '.join(shared)}."
+    previous = None
     for vector in vectors:
         fmt = vector.signature.d_format
-        own = [text for text in _assumptions(vector) if text not in shared]
+        own = ", ".join(text for text in _assumptions(vector) if text not in shared)
         answers = {key: fmt.hex(named[vector.name])[2:] for key, named in words.items()}
         fields = (
             vector.name,
             " ".join(_operands(vector)),
             "; ".join(_outcome(outcome, vector) for outcome in vector.outcomes) or "control",
-            "if " * bool(own) + ", ".join(own),
+            own and f"if {'as above' if own == previous else own}",
             " ".join(_by_letters(answers, ":")),
         )
         yield " | ".join(filter(None, fields))
+        previous = own
 
 
 def _assumptions(vector: Vector) -> list[str]:

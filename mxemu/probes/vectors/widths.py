@@ -21,6 +21,10 @@ from mxemu.units.rules import MAX_STEP
 
 STEPS = range(1, MAX_STEP + 2)
 WIDTHS = range(65)
+LIKELY_WIDTHS = range(10, 37)
+"""A vector that sits on the accumulator's last bit is made for each of these widths."""
+ADDED_LAST = LIKELY_WIDTHS.stop
+"""A c that keeps this many bits is taken not to be aligned with the products at all."""
 ONE_PRODUCT = "there is only one product"
 
 
@@ -82,11 +86,12 @@ def _step_by_carry(space: Space, j: int) -> Iterator[Draft]:
     "Accumulator bits, for c",
     WIDTHS,
     why="""The products X and -X cancel, but set the exponent that c is aligned to. In rung n, c = X / 2^n
-    comes back if at least n fraction bits are kept. If all rungs pass, c is added exactly or afterwards.""",
+    comes back if at least n fraction bits are kept. If all rungs pass, c is added exactly or afterwards.
+    Where a step has one product, c + X is rounded at once, and the rungs measure the result's width.""",
     impossible=ONE_PRODUCT,
 )
 def c_bits(space: Space) -> Iterator[Draft]:
-    for n in range(1, space.deepest + 1):
+    for n in range(2, space.deepest + 1):
         x = space.above_c(n)
         yield Draft(n, {0: x, 1: -x}, x * two(-n), threshold(x * two(-n), n, WIDTHS))
 
@@ -101,7 +106,7 @@ def c_bits(space: Space) -> Iterator[Draft]:
     impossible=ONE_PRODUCT,
 )
 def product_bits(space: Space) -> Iterator[Draft]:
-    for n in range(1, min(space.deepest, space.gap) + 1):
+    for n in range(2, min(space.deepest, space.gap) + 1):
         x = space.above_product(n)
         small = [x * two(-n)] * (2 if space.k > 2 else 1)
         products, c = beside_products(space, x, *small)

@@ -65,6 +65,7 @@ def _finite_word(numerator: int, denominator: int, fmt: Format) -> int | None:
     return magnitude << fmt.padding_bits | fmt.sign_mask * (numerator < 0)
 
 
+@lru_cache(maxsize=1 << 14)
 def value_of(word: int, fmt: Format) -> Fraction | float:
     """The value that a chip reads. Zeros, infinities and NaN are floats."""
     magnitude, sign = fmt.magnitude(word), -1 if word & fmt.sign_mask else 1
