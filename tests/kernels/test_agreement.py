@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import mxemu
 from mxemu.formats import FP32
 from mxemu.kernels.engine import multiply
-from mxemu.kernels.operands import Operands
+from mxemu.kernels.operands import Operands, Scales
 from mxemu.kernels.simd import guard
 from mxemu.units.architectures import all_units
 from tests.kernels.operands import (
@@ -80,6 +80,15 @@ LAYOUT_UNITS = [
 def test_every_way_through_the_driver(unit, batch, m, n, k):
     for aim in ("narrow", "subnormal", "specials"):
         assert_agreement(unit, *aimed_operands(unit, aim, k, batch, m, n, k), sampled=1, note=aim)
+
+
+@pytest.mark.parametrize("unit", [*LAYOUT_UNITS[2:5], mxemu.unit("h100", "e4m3")], ids=str)
+@pytest.mark.parametrize(("batch", "m", "n"), [(40, 1, 1), (2, 35, 3), (2, 3, 35)])
+def test_promoted_chains(unit, batch, m, n):
+    operands, _ = aimed_operands(unit, "narrow", 0, batch, m, n, 300)
+    random = np.random.default_rng(0)
+    a, b, c = (random.standard_normal((batch, *shape), np.float32) for shape in ((m, 3), (3, n), (m, n)))
+    assert_agreement(unit, operands._replace(promotion=Scales(a, b, 128)), c.view(np.uint32), sampled=0)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -246,16 +246,22 @@ class _TileCode(NamedTuple):
     def _promote(self, totals: Value, pieces: Value, index: Value) -> None:
         function, width, words = self._function, self.walk.lanes, self.scratch + _WORDS
         a, b, one = self.job.a.promotion, self.job.b.promotion, function.constant(1)
+
+        def per_lane(view: View[Value], column: Value, lanes: Value) -> Value:
+            origin = self._at(view, index, self.column + column)
+            self._gather(words, view, origin, one, lanes, one * F32.size, one)
+            return words.load(F32, width)
+
         for column, lanes in self._column_panels():
-            self._gather(words, b, self._at(b, index, self.column + column), one, lanes, one * F32.size, one)
-            column_factors = words.load(F32, width)
+            b_factors = per_lane(b, column, lanes)
             for row in function.range(self.rows):
-                factors = self._at(a, index, self.row + row).load(F32) * column_factors
-                piece, total = (
-                    self._block(pieces, column, row).load(F32, width),
-                    self._block(totals, column, row),
-                )
-                total.store(intrinsic("fma", piece, factors, total.load(F32, width)))
+                if self.walk.paired:
+                    a_factors = per_lane(a, column, lanes)
+                else:
+                    a_factors = self._at(a, index, self.row + row).load(F32)
+                piece = self._block(pieces, column, row).load(F32, width)
+                total = self._block(totals, column, row)
+                total.store(intrinsic("fma", piece, a_factors * b_factors, total.load(F32, width)))
 
 
 def _ceiling(x: Value, divisor: Value | int) -> Value:

@@ -121,7 +121,7 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoi
 def _call(unit: Unit, operands: Operands, c: Array, d: Array, *, opens_chain: bool) -> None:
     batch, rows, columns = (1, *d.shape)[-3:]
     promotion = operands.promotion
-    paired = rows == columns == 1 and batch > 1 and not promotion
+    paired = rows == columns == 1 and batch > 1
     program = _program(unit, paired, bool(promotion))
 
     # Each array's axes in the order of a view's strides. None stands for a stride of 0.
