@@ -38,15 +38,15 @@ def broken(a, b, c):
 
 
 class Counting:
-    """A device that keeps the c of every batch, and raises `fault` in place of batch number `stop_at`."""
+    """A device that keeps the c of every batch, and is interrupted in place of batch number `stop_at`."""
 
-    def __init__(self, device=fma, stop_at=None, fault=KeyboardInterrupt):
+    def __init__(self, device=fma, stop_at=None):
         self.batches = []
-        self._device, self._stop_at, self._fault = device, stop_at, fault
+        self._device, self._stop_at = device, stop_at
 
     def __call__(self, a, b, c):
         if len(self.batches) == self._stop_at:
-            raise self._fault
+            raise KeyboardInterrupt
         self.batches.append(c)
         return self._device(a, b, c)
 

@@ -120,3 +120,10 @@ def test_scaled_results_are_refused(hardware):
         mxemu.refine(
             mxemu.Captures(hardware / "tiles" / "rtx5070ti-m16n8k64-e2m1-e2m1-fp32-fp32-ue4m3x16.npz")
         )
+
+
+def test_results_longer_than_any_unit_are_refused(tmp_path):
+    a = np.ones((1, 5000), np.float32)
+    save_dump(tmp_path / "long.txt", a, a, 0, np.float32([5000]), FMA, origin="model")
+    with pytest.raises(InputError, match="k up to 3968, not 5000"):
+        mxemu.refine(mxemu.Captures(tmp_path / "long.txt"))

@@ -1,6 +1,7 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -47,10 +48,8 @@ def test_a_misfit_exits_with_1_and_shows_counterexamples(refine, tmp_path, name,
     assert f"\n{status}: " in result.stdout
     assert "Counterexample" in result.stdout
     assert not (tmp_path / "refined" / "unit.json").exists()
-
-    result = refine(*function(name), "--json", "--force")
-    report = json.loads(result.stdout)
-    assert (result.exit_code, report["status"], report["unit"]) == (1, status, None)
+    report = json.loads((tmp_path / "refined" / "report.json").read_text())
+    assert (report["status"], report["unit"]) == (status, None)
     assert report["counterexamples"][0].keys() == {"a", "b", "c", "answers", "expected"}
 
 
@@ -62,26 +61,21 @@ def test_captures_print_what_they_leave_open(refine, hardware):
     assert "all 5,000 captured results" in result.stdout
 
 
-# The stand-in, but its fourth call fails.
-RUNNER = """
-import pathlib, sys
-from mxemu.probes import standin
-calls = pathlib.Path("calls")
-with calls.open("a") as stream:
-    stream.write(".")
-if len(calls.read_text()) == 4:
-    sys.exit("the card fell off the bus")
-sys.exit(standin.main(sys.argv[1:]))
-"""
-
-
-def test_a_runner_that_fails_is_quoted_and_its_answers_are_kept(refine, tmp_path):
-    FMA.save("unit.json")
-    command = shlex.join([sys.executable, "-c", RUNNER, "unit.json"])
-    result = refine("--runner", command, *SMALL)
+def test_a_runner_that_fails_is_quoted_and_the_same_command_goes_on(refine, tmp_path):
+    runner = shlex.join([sys.executable, str(Path(__file__).with_name("float32_runner.py"))])
+    arguments = "--runner", runner, "--fmt", "bf16", "--k", "3", "--cases", "100", "--json"
+    result = refine(*arguments)
     assert result.exit_code == 2
     assert "it said: 'the card fell off the bus'" in result.stderr
     assert len(list(tmp_path.glob("refined/answers/*"))) == 2
+
+    result = refine(*arguments)
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["origin"]) == (0, "model")
+    # A bf16 product can leave the float32 range, so the loop is no chain of fused multiply-adds.
+    assert list(report["survivors"]) == ["pairwise"]
+    found = mxemu.load_unit("refined/unit.json")
+    assert (found.step, found.rounding, found.flush, found.nan) == (1, "rne", (), 0x7FC00000)
 
 
 def test_a_function_s_exception_is_one_plain_message(refine):

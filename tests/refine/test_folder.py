@@ -4,16 +4,18 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mxemu
 from mxemu.errors import FileFormatError, InputError
 from mxemu.probes import suites
-from mxemu.probes.cases import Signature
+from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import Labels
 from mxemu.probes.refine.journal import Journal
+from mxemu.probes.refine.live import LiveLoop
 from mxemu.probes.runner import EmulatedRunner
-from tests.refine.devices import FMA, Counting, flaky, fma
+from tests.refine.devices import FMA, Counting, flaky, fma, words
 from tools.refine_campaign import hide
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "refine-v1"
@@ -48,6 +50,28 @@ def test_a_run_stopped_at_any_question_resumes_with_nothing_lost(tmp_path):
         refined(resumed := Counting(), folder, cases=CHUNK + 5)
         assert resumed.sizes[2:-1] == stored[kept:]
         assert contents(folder) == contents(tmp_path / "whole")
+
+
+def test_a_chunk_that_taught_the_model_is_replaced_and_resumed(tmp_path, monkeypatch):
+    # With nothing else to go on, the loop must learn the rule from the suite's mismatches.
+    zeros = Cases(*np.zeros((2, 1, 4), np.uint32), np.zeros(1, np.uint32))
+    monkeypatch.setattr(LiveLoop, "_probes", lambda loop: zeros)
+    monkeypatch.setattr(LiveLoop, "_stress", lambda loop: [])
+    monkeypatch.setattr(LiveLoop, "_separate", lambda loop: False)
+    hidden = FMA.replace(rounding="ru", flush="a", nan=0x7FC00001)
+    fit = refined(whole := Counting(hide(hidden)), tmp_path / "whole", cases=2000)
+    assert (fit.unit.rule, fit.cases) == (hidden.rule, 2000)
+    assert fit.rounds[1].source == "suite" and fit.rounds[1].mismatches
+    chunks = [words(c) for c in whole.batches if len(c) == 2000]
+    assert [c.tolist() for c in chunks] == [
+        suites.suite_chunk(fit.signature, 0, n, 2000).c.tolist() for n in (0, 1)
+    ]
+
+    with pytest.raises(KeyboardInterrupt):
+        refined(Counting(hide(hidden), stop_at=len(whole.sizes) - 2), tmp_path / "cut", cases=2000)
+    refined(resumed := Counting(hide(hidden)), tmp_path / "cut", cases=2000)
+    assert resumed.sizes.count(2000) == 1
+    assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
 
 def test_a_larger_count_asks_only_for_the_rest(tmp_path):
@@ -130,7 +154,7 @@ def version_1(tmp_path):
 def test_a_version_1_folder_opens_whole_and_resumes(version_1):
     journal = Journal(version_1, Signature.of(FMA), "device", 0, force=False)
     cases = suites.suite_cases(Signature.of(FMA), 0, 0, 100)
-    answers = fma(*(words.view("f4") for words in cases[:3]))
+    answers = fma(*(x.view("f4") for x in cases[:3]))
     assert journal.find("suite-000000-100", 100).d.tobytes() == answers.tobytes()
     assert mxemu.load_unit(version_1 / "unit.json").rule == FMA.rule
 

@@ -88,20 +88,6 @@ def test_the_unit_goes_wherever_an_arch_does(volta_fit, tmp_path):
         assert (words(multiply(found)) == words(multiply(VOLTA))).all()
 
 
-def test_a_device_that_shares_no_code_with_the_emulator():
-    def float32_loop(a, b, c):
-        with np.errstate(all="ignore"):
-            for products in (a.astype(np.float32) * b.astype(np.float32)).T:
-                c = c + products
-        return np.where(np.isnan(c), np.float32("nan"), c)
-
-    fit = mxemu.refine(float32_loop, "bf16", k=3, cases=5000)
-    assert fit.status == "fit"
-    # A bf16 product can leave the float32 range, so this is no fused multiply-add.
-    assert list(fit.survivors) == ["pairwise"]
-    assert (fit.unit.step, fit.unit.rounding, fit.unit.flush, fit.unit.nan) == (1, "rne", (), 0x7FC00000)
-
-
 def test_the_requested_count_is_passed_on_suite_cases():
     device = Counting()
     fit = mxemu.refine(device, "fp32", k=4, cases=60_000, seed=7)

@@ -22,11 +22,14 @@ from mxemu.probes.refine.space import Space
 from mxemu.probes.runner import EmulatedRunner, Runner
 from mxemu.tasks import open_executor
 from mxemu.units.lookup import format_pair, unit
-from mxemu.units.record import Unit
+from mxemu.units.record import MAX_DIMENSION, Unit
+from mxemu.units.rules import MAX_STEP
 
 DEFAULT_K = 16
 MAX_K = 256
 """For a device that is asked. No instruction is a quarter as long, and longer cases only cost time."""
+MAX_CAPTURED_K = MAX_DIMENSION - 2 * MAX_STEP
+"""A unit's K must cover a case, with room for its padding."""
 
 _SCALED = "refine fits units without block scales; check a scaled one's results with `mxemu verify`"
 
@@ -116,6 +119,8 @@ def _captured_signature(captures: Captures, fmt: object, k: int | None, acc: obj
     ]
     unscaled = [signature for signature in found if not signature.scaling]
     if len(unscaled) == 1:
+        if unscaled[0].k > MAX_CAPTURED_K:
+            raise InputError(f"refine takes results with k up to {MAX_CAPTURED_K}, not {unscaled[0].k}")
         return unscaled[0]
     if found and not unscaled:
         raise InputError(_SCALED)

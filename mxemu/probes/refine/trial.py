@@ -48,6 +48,19 @@ class Losses(NamedTuple):
     by_case: Array
 
 
+class _Scratch(NamedTuple):
+    """Kernels allocate nothing."""
+
+    factors: Array
+    """[side, flush, k]: one case, decoded when a rule first needs it, and padded with +0."""
+    next_term: Array
+    """For each k, the first from there on whose a or b is not +0."""
+    terms: Array
+    limbs: Array
+    total: Array
+    no_scales: Array
+
+
 class Trial:
     """Answered cases as the kernel reads them. Here every NaN equals every other."""
 
@@ -62,16 +75,16 @@ class Trial:
             _carried(d, signature.d_format),
         )
         self.everything = np.arange(len(d))
-        padded = np.zeros((2, 2, 1, signature.k + 2 * MAX_STEP), TERM)
-        padded["top"] = ABSENT
-        self._scratch = (
-            padded,
-            np.empty((2, MAX_STEP + 1), TERM),
-            np.empty(LIMBS, np.int64),
-            np.empty((1, 1, 1), np.int64),
-            np.empty((0, 0), np.int64),
-            np.full(signature.k + 2 * MAX_STEP, _NO_LIMIT),
+        longest = signature.k + 2 * MAX_STEP
+        self._scratch = _Scratch(
+            factors=np.zeros((2, 2, longest), TERM),
+            next_term=np.full(longest, _NO_LIMIT),
+            terms=np.empty((2, MAX_STEP + 1), TERM),
+            limbs=np.empty(LIMBS, np.int64),
+            total=np.empty((1, 1, 1), np.int64),
+            no_scales=np.empty((0, 0), np.int64),
         )
+        self._scratch.factors["top"] = ABSENT
 
     def losses(self, space: Space, rows: Array, picks: Array | None = None, limit: int = _NO_LIMIT) -> Losses:
         """Run each row on the picked cases in turn, until its loss passes the limit."""
@@ -116,6 +129,33 @@ def _loss(found: int, wanted: int, carrier: Record) -> int:
     return MISS + min(bit_length(distance) // 2, 2 * MISS)
 
 
+@helper
+def _chain(
+    row: Array,
+    column: Array,
+    c: int,
+    c_emin: int,
+    rule: Record,
+    carrier: Record,
+    groups: Array,
+    scratch: _Scratch,
+) -> int:
+    """One rule's result. Most cases are sparse, so runs of steps on zeros are cut short."""
+    total, next_term, terms = scratch.total, scratch.next_term, scratch.terms
+    total[0, 0, 0], start = c, 0
+    while start < row.size:
+        end, before = start + rule.step, total[0, 0, 0]
+        while end < row.size and next_term[end] < end + rule.step:
+            end += rule.step
+        a, b = row[start:end].reshape(1, 1, end - start), column[start:end].reshape(1, 1, end - start)
+        emin = rule.emin if start else c_emin
+        chain_tile(a, b, total, emin, rule, carrier, groups, terms[0], terms[1], scratch.limbs)
+        # A step on zeros that changed nothing would change nothing again.
+        idle = next_term[start] >= end and total[0, 0, 0] == before and emin == rule.emin
+        start = next_term[start] // rule.step * rule.step if idle else end
+    return int(total[0, 0, 0])
+
+
 @kernel
 def _try_rules(
     words: tuple[Array, ...],
@@ -124,16 +164,15 @@ def _try_rules(
     carrier: Record,
     models: tuple[Array, ...],
     limit: int,
-    scratch: tuple[Array, ...],
+    scratch: _Scratch,
     result: tuple[Array, ...],
 ) -> None:
     a, b, c, d = words
     formats, readings, c_emin = inputs
     rules, runs, lengths, group_of, alive = models
-    factors, terms, limbs, total, no_scales, next_term = scratch
+    factors, next_term = scratch.factors, scratch.next_term
     by_model, by_case = result
     count, k = alive.size, a.shape[1]
-    # factors[side, flush] holds one case, decoded when a rule first needs it.
     for position, i in enumerate(picks):
         for place in range(k - 1, -1, -1):
             next_term[place] = place if a[i, place] | b[i, place] else next_term[place + 1]
@@ -145,25 +184,12 @@ def _try_rules(
                 flush = rule.flush_b if side else rule.flush_a
                 if not decoded >> (2 * side + flush) & 1:
                     decoded |= 1 << (2 * side + flush)
-                    operand, target = (b if side else a)[i : i + 1], factors[side, flush, 0, :k].reshape(1, k)
-                    decode_operand(
-                        operand, formats[side], no_scales, formats[2], readings[side, flush], target
-                    )
-            groups = group_of[rule.groups, runs[j]]
-            total[0, 0, 0], start = c[i], 0
-            while start < lengths[j]:
-                end, before = start + rule.step, total[0, 0, 0]
-                while end < lengths[j] and next_term[end] < end + rule.step:
-                    end += rule.step
-                row = factors[0, rule.flush_a, 0, start:end].reshape(1, 1, end - start)
-                column = factors[1, rule.flush_b, 0, start:end].reshape(1, 1, end - start)
-                emin = rule.emin if start else c_emin
-                chain_tile(row, column, total, emin, rule, carrier, groups, terms[0], terms[1], limbs)
-                # Most cases are sparse, and a step of zeros that changes nothing will change nothing again.
-                if next_term[start] >= end and total[0, 0, 0] == before and emin == rule.emin:
-                    end = next_term[start] // rule.step * rule.step
-                start = end
-            loss = _loss(total[0, 0, 0], d[i], carrier)
+                    operand, reading = (b if side else a)[i : i + 1], readings[side, flush]
+                    target = factors[side, flush, :k].reshape(1, k)
+                    decode_operand(operand, formats[side], scratch.no_scales, formats[2], reading, target)
+            row, column = factors[0, rule.flush_a, : lengths[j]], factors[1, rule.flush_b, : lengths[j]]
+            found = _chain(row, column, c[i], c_emin, rule, carrier, group_of[rule.groups, runs[j]], scratch)
+            loss = _loss(found, d[i], carrier)
             by_model[j] += loss
             by_case[position] += loss
             alive[kept] = j
