@@ -14,7 +14,7 @@ import mxemu
 from mxemu.studies import solver, stencil
 from mxemu.studies.accumulation import DISTRIBUTIONS
 from mxemu.studies.targets import BASELINE, baseline
-from tools.check_paper_table import disagreeing, paired_errors
+from tools.check_paper_table import disagreeing, paired_errors, reason_for
 
 
 def test_accumulation_in_fp32_is_a_plain_sum_measured_against_the_exact_one(study, cell):
@@ -60,6 +60,8 @@ def test_multiword_reproduces_the_published_table(study, folder, paper_tables):
     nearest = {("fp16", "cdna1", 1, 10), ("fp16", "volta", 1, 10), ("bf16", "cdna3", 1, 10)}
     assert len(pairs) == 297
     assert set(disagreeing(pairs)) == nearest
+    assert all("nearest-even" in reason_for(point, pairs[point][1]) for point in nearest)
+    assert reason_for(("bf16", "cdna3", 1, 10), 1.0) == "unexplained"
 
     study("multiword --paper --max-k 10 --words 1 --rounding rne --force")
     pairs = paired_errors(folder / "results.csv", paper_tables / "multiword.csv")

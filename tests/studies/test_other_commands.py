@@ -29,3 +29,10 @@ def test_the_suite_chunks_of_refine(tmp_path, scheduler):
     report_of(words, "-o", tmp_path / "local")
     for name in ("unit.json", "report.json"):
         assert (tmp_path / "dask" / name).read_bytes() == (tmp_path / "local" / name).read_bytes()
+
+
+def test_the_suite_chunks_of_a_capture(tmp_path, monkeypatch, scheduler):
+    monkeypatch.chdir(tmp_path)
+    report_of("probe --emulate v100 --fmt fp16 --cases 1000 -o captured")
+    words = "probe --read captured"
+    assert report_of(words, "--scheduler", scheduler) == report_of(words)

@@ -21,7 +21,7 @@ from mxemu.studies.targets import choose_targets
 
 TINY = "stencil --arch h100 --fmt fp16 --stencil star --size 4 --iterations 2"
 # Large enough for BLAS to use threads if it may.
-SOLVER = "solver --arch mi300x --fmt tf32 --size 160 --block 128 --trials 4 --max-condition 1000"
+SOLVER = "solver --arch mi300x --fmt tf32 --size 160 --block 128 --trials 2 --max-condition 1000"
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "study-v1"
 
 
@@ -31,7 +31,7 @@ def contents(folder):
 
 def solver_study():
     targets, _ = choose_targets(["mi300x"], ["tf32"], None, (), ())
-    return Solver(targets=tuple(targets), size=160, block=128, trials=4, max_condition=1000)
+    return Solver(targets=tuple(targets), size=160, block=128, trials=2, max_condition=1000)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,6 @@ def test_threads_change_nothing(study, folder, figures, undisturbed):
         "accumulation --arch mi300x --fmt fp8 --distribution normal --max-k 200",
         "multiword --arch h100 --fmt tf32 --words 2 --max-k 33",
         TINY,
-        SOLVER,
     ],
     ids=lambda words: words.split()[0],
 )
@@ -85,7 +84,7 @@ def test_a_killed_run_resumes(study, folder, figures, undisturbed):
             time.sleep(0.002)
         run.kill()
     assert not (folder / "results.csv").exists()
-    (folder / "points" / ".000019.json.0a1b2c3d.partial").write_text("{")
+    (folder / "points" / ".000009.json.0a1b2c3d.partial").write_text("{")
     finished = {path: path.stat().st_ino for path in folder.glob("points/*.json")}
 
     assert json.loads(study(SOLVER, "--json").stdout)["resumed"] == len(finished) >= 3

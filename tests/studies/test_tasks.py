@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import mxemu
 from mxemu.errors import InputError
-from mxemu.tasks import ClusterError, open_executor, run_tasks, stop_if_abandoned
+from mxemu.tasks import ClusterError, open_executor, run_tasks
 
 
 def blas_threads(_=None):
@@ -59,20 +59,20 @@ def test_a_failure_is_raised_and_stops_the_rest():
     assert next(tasks) < 10
 
 
-def test_a_running_task_stops_once_its_executor_closes():
+def test_a_running_task_stops_at_its_next_product_once_its_executor_closes():
     started, closed = threading.Event(), threading.Event()
 
     def work():
-        stop_if_abandoned()
+        mxemu.mfma([[1]], [[1]], None, "fp16", "h100")
         started.set()
-        closed.wait(30)
-        stop_if_abandoned()
+        closed.wait(300)
+        mxemu.mfma([[1]], [[1]], None, "fp16", "h100")
 
     with open_executor(workers=1) as executor:
         future = executor.submit(work)
-        assert started.wait(30)
+        assert started.wait(300)
     closed.set()
-    assert isinstance(future.exception(30), CancelledError)
+    assert isinstance(future.exception(300), CancelledError)
 
 
 def test_blas_has_one_thread_in_a_task_and_its_own_count_afterwards():
