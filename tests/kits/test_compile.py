@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import struct
 from collections import Counter
 from pathlib import Path
@@ -30,21 +31,34 @@ SASS_ARITHMETIC = re.compile(r"\*/\s+(?:@\S+ )?(\w*MMA\S*|[FHD](?:ADD|MUL|FMA|2F
 AMD_ARITHMETIC = re.compile(r"\bv_\w*_b?f(?:16|32|64)\w*[^/\n]*")
 
 
-def write_kit(units):
-    kits.write_folder(".", source_files(units))
-    return units
-
-
-def make(*arguments):
-    done = run(program("make"), *arguments)
+def compile_quietly(*argv):
+    done = run(*argv)
     assert "warning" not in done.stderr, done.stderr
 
 
-def make_with_nvcc(release, *goals):
-    # nvcc's -O concerns only the host's code, and leaving it out saves time.
-    make(
-        f"COMPILER={cuda_program(release, 'nvcc')}", "OPTIMISE=", "FLAGS=-Wno-deprecated-gpu-targets", *goals
-    )
+def build(units, settings, device_only):
+    """Write a kit, and build it with its Makefile's commands.
+
+    The host's code is the same for every chip and takes most of the time, so most builds leave it out.
+    """
+    kits.write_folder(".", source_files(units))
+    if device_only:
+        command = run(program("make"), *settings, "--dry-run", "--no-print-directory", "kernels.o").stdout
+        compile_quietly(*shlex.split(command.replace(" -c ", f" {device_only} ")))
+    else:
+        compile_quietly(program("make"), *settings)
+        assert len(run("./runner", "--list").stdout.splitlines()) == len(units)
+
+
+def nvcc_settings(release):
+    # nvcc's -O concerns only the host's code.
+    return f"COMPILER={cuda_program(release, 'nvcc')}", "OPTIMISE=", "FLAGS=-Wno-deprecated-gpu-targets"
+
+
+def clang_settings():
+    """hipcc is clang with flags like these, and with ROCm's device libraries, which a kit never calls."""
+    flags = "-nogpulib -D__AMDGCN_WAVEFRONT_SIZE=64 --hip-link -Wno-unused-command-line-argument"
+    return f"COMPILER={program('clang++-22')}", f"FLAGS={flags}"
 
 
 def kernels_in(listing, heading):
@@ -86,8 +100,8 @@ def test_every_architecture_is_built():
 @pytest.mark.parametrize("arch", CUDA)
 def test_cuda_kernels_hold_their_instruction_and_no_other_arithmetic(arch):
     release = "12.9" if arch == "volta" else "13.1"
-    cuobjdump, units = cuda_program(release, "cuobjdump"), write_kit(kits.kit_units(arch))
-    make_with_nvcc(release, "kernels.o")
+    cuobjdump, units = cuda_program(release, "cuobjdump"), kits.kit_units(arch)
+    build(units, nvcc_settings(release), None if arch == "hopper" else "-fatbin")
     # cuobjdump looks for nvdisasm on the PATH.
     listing = run(cuobjdump, "-sass", "kernels.o", env={"PATH": os.path.dirname(cuobjdump)}).stdout
     _, *parts = re.split(r"code for (sm_\w+)", listing)
@@ -100,22 +114,15 @@ def test_cuda_kernels_hold_their_instruction_and_no_other_arithmetic(arch):
             assert not re.search(r"GMMA[^;]*!UPT", kernels[index]), unit
 
 
-def test_an_older_cuda_links_the_runner_and_names_the_unit_that_it_cannot_build():
-    units = write_kit([unit for unit in kits.kit_units("rtx-blackwell") if unit.shape.k == 64])
-    make_with_nvcc("12.9")
-    assert len(run("./runner", "--list").stdout.splitlines()) == len(units)
+def test_an_older_cuda_builds_the_rest_and_names_the_unit_that_it_cannot_build():
+    units = [unit for unit in kits.kit_units("rtx-blackwell") if unit.shape.k == 64]
+    build(units, nvcc_settings("12.9"), None)
     refused = run("./runner", "--unit", "mma.sync.m16n8k64-e2m1-fp32-ue8m0_16", "--self-test", status=2)
     assert "needs CUDA 13.1 or later" in refused.stderr
 
 
-def make_with_clang(*goals):
-    """hipcc is clang with these flags and ROCm's device libraries, which a kit never calls."""
-    flags = "FLAGS=-nogpulib -D__AMDGCN_WAVEFRONT_SIZE=64 --hip-link -Wno-unused-command-line-argument"
-    make(f"COMPILER={program('clang++-22')}", flags, *goals)
-
-
 def code_object(target):
-    """The GPU's ELF file, from the bundle inside the host's."""
+    """The GPU's ELF file, from the bundle that holds it."""
     content = Path("kernels.o").read_bytes()
     start = content.index(b"__CLANG_OFFLOAD_BUNDLE__")
     name = content.index(f"hipv4-amdgcn-amd-amdhsa--{target}".encode(), start)
@@ -126,8 +133,8 @@ def code_object(target):
 
 @pytest.mark.parametrize(("arch", "target"), HIP.items())
 def test_hip_kernels_hold_their_instruction_and_no_other_arithmetic(arch, target):
-    objdump, units = program("llvm-objdump-22"), write_kit(kits.kit_units(arch))
-    make_with_clang("kernels.o")
+    objdump, units = program("llvm-objdump-22"), kits.kit_units(arch)
+    build(units, clang_settings(), None if arch == "cdna2" else "-c --offload-device-only")
     kernels = kernels_in(run(objdump, "-d", code_object(target)).stdout, r"<kernel_(\d+)>:")
     for index, unit in enumerate(units):
         (found,) = AMD_ARITHMETIC.findall(kernels[index])
@@ -136,6 +143,3 @@ def test_hip_kernels_hold_their_instruction_and_no_other_arithmetic(arch, target
     # Flushing would be the kernel's own choice, and would hide what the instruction does.
     descriptors = run(objdump, "-D", "--section=.rodata", "code.elf").stdout
     assert re.findall(r"float_denorm_mode_\w+ (\d)", descriptors) == ["3"] * 2 * len(units)
-    if arch == "cdna2":  # The host program is the same for every chip.
-        make_with_clang("OPTIMISE=")
-        assert len(run("./runner", "--list").stdout.splitlines()) == len(units)

@@ -1,7 +1,7 @@
 // The device side, for CUDA and HIP alike. The kernels follow it, in the file that includes this one.
 #pragma once
 
-#include <fstream>
+#include <cstdio>
 #include <stdexcept>
 
 #include "device.h"
@@ -65,9 +65,12 @@ __device__ inline unsigned long long shared_b(const Tiles &tiles) {
 
 // The runtime knows only the version of its own interface; Linux knows that of the kernel's driver.
 static std::string module_version(const std::string &module) {
-  std::string version;
-  std::ifstream("/sys/module/" + module + "/version") >> version;
-  return version.empty() ? "" : module + " " + version + ", ";
+  std::FILE *file = std::fopen(("/sys/module/" + module + "/version").c_str(), "r");
+  if (!file) return "";
+  char version[64];
+  bool found = std::fscanf(file, "%63s", version) == 1;
+  std::fclose(file);
+  return found ? module + " " + version + ", " : "";
 }
 
 Device open_device(int instruction) {
