@@ -3,7 +3,7 @@
     python -m tools.fuzz_readers -max_total_time=300
 
 An input's first byte picks a reader, and the rest is its file. Any exception but mxemu's own is printed,
-once for each place that raises it, with the content to add to tests/dumps/test_fuzz_findings.py.
+once for each place that raises it, with the content that a new test needs.
 """
 
 import sys
@@ -20,6 +20,13 @@ import mxemu.kernels.convert
 with atheris.instrument_imports(include=["mxemu"]):
     import mxemu.dumps.matrices  # noqa: F401
     from tests.dumps.readers import READERS, lay_out, refusal_of
+
+# The readers decide much by regular expressions, whose branches the fuzzer cannot see.
+WORDS = [
+    *("\n", "\t", ",", ";", "|", '"', '""', "[", "]", "#N/A", "\ufeff", "\N{MINUS SIGN}", "0,1,2\n", "1,500"),
+    *("0x", "0b", "p-1074", "p+1024", "e999", "inf", "nan", "+-0", "a0", "sa0", "d", "3c00", "7f800001"),
+    *("e2m1", "tf32", "fp64", "ue8m0", "null", "'|V2'", "'<f1'", "True", "# Created by Octave"),
+]
 
 
 def fuzz(folder, corpus):
@@ -39,7 +46,9 @@ def fuzz(folder, corpus):
                 print(f"FOUND {place}: {error!r}\n{(name, data[1:])!r}", flush=True)
 
     warnings.simplefilter("error")
-    atheris.Setup([*sys.argv, str(corpus)], read)
+    escaped = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in WORDS)
+    (folder / "words.dict").write_text("".join(f'"{word}"\n' for word in escaped))
+    atheris.Setup([*sys.argv, f"-dict={folder / 'words.dict'}", str(corpus)], read)
     atheris.Fuzz()
 
 
