@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.evidence import Counts
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -67,3 +70,13 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_counts_are_the_evidence():
+    readme = PAGES[0].read_text(encoding="utf-8").lower()
+    for chip in ARCHITECTURES.values():
+        counts = Counts.summed(unit.evidence for unit in chip.units)
+        row = (
+            rf"\| {chip.name.replace('-', ' ')} \|.*\| {counts.raw:,} \| {counts.stated + counts.paper:,} \|"
+        )
+        assert re.search(row, readme), chip.name

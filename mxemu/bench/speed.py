@@ -16,7 +16,7 @@ _DOTS = 10**6, 16
 _SMALL_CALLS = 1000
 
 
-def _rows() -> Iterator[tuple[str, float, Unit]]:
+def rows() -> Iterator[tuple[str, float, Unit]]:
     unit = mxemu.unit
     for work, target, units in (
         (
@@ -52,7 +52,7 @@ def _rows() -> Iterator[tuple[str, float, Unit]]:
 def rules(settings: Settings) -> Iterator[Measurement]:
     cube = (settings.size,) * 3
     baseline = blas(*cube)
-    for work, target, unit in _rows():
+    for work, target, unit in rows():
         ratio = time_ratio(emulated(unit, *cube), baseline, repeats=settings.repeats)
         yield Measurement(work, str(unit), ratio, BLAS, target)
 
@@ -62,7 +62,7 @@ def data(settings: Settings) -> Iterator[Measurement]:
     cube = (settings.size,) * 3
     baseline = blas(*cube)
     worst: dict[str, Measurement] = {}
-    for _, _, unit in _rows():
+    for _, _, unit in rows():
         calls = {kind: emulated(unit, *cube, kind) for kind in (NORMAL, HALF_ZEROS, SPECIALS, SPREAD, RAW)}
         if isinstance(unit.rule, FusedRule | LateAddRule):
             calls["a user's unit"] = emulated(unit.replace(align_bits=min(unit.align_bits - 1, 25)), *cube)

@@ -1,0 +1,94 @@
+"""Every public name, signature and flag is pinned in fixtures/interface.txt.
+
+Programs rely on each line there, so a line may be added and never removed or changed. To add the lines of
+something new, run `python -m tests.test_interface`.
+"""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import click
+
+import mxemu
+import mxemu.testing
+import mxemu.torch
+from mxemu.analysis.explain import Explanation
+from mxemu.analysis.identify import Identification
+from mxemu.cli import main
+from mxemu.probes.refine.result import Fit
+from mxemu.units.evidence import Evidence
+from mxemu.units.rules import FAMILIES
+
+PINS = Path(__file__).parent / "fixtures" / "interface.txt"
+RETURNED = [Evidence, Explanation, Identification, Fit, *FAMILIES.values()]
+
+
+def parameter_lines(name, function):
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = f" at {position}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+        yield f"{name}({parameter.replace(annotation=parameter.empty)}){place}"
+
+
+def member_lines(name, cls):
+    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    for member in sorted(member for member in {*fields, *dir(cls)} if not member.startswith("_")):
+        yield f"{name}.{member}"
+        if inspect.isroutine(method := getattr(cls, member, None)) and not inspect.ismethoddescriptor(method):
+            yield from parameter_lines(f"{name}.{member}", method)
+
+
+def command_lines(name, command):
+    yield name
+    context = click.Context(command)
+    for parameter in command.params:
+        info = parameter.to_info_dict()
+        values = (
+            "flag" if info.get("is_flag") else "values" if info["multiple"] or info["nargs"] != 1 else "value"
+        )
+        has_default = isinstance(info["default"], int | float | str) and values != "flag"
+        details = f" = {info['default']!r}" * has_default + ", required" * info["required"]
+        for spelling in (*parameter.opts, *parameter.secondary_opts):
+            yield f"{name} {spelling}: {values}{details}"
+        yield from (f"{name} {parameter.opts[0]} {choice}" for choice in info["type"].get("choices", ()))
+    if isinstance(command, click.Group):
+        for child in command.list_commands(context):
+            yield from command_lines(f"{name} {child}", command.get_command(context, child))
+
+
+def interface():
+    for module in (mxemu, mxemu.testing, mxemu.torch):
+        for short in module.__all__:
+            name, value = f"{module.__name__}.{short}", getattr(module, short)
+            yield name
+            if isinstance(value, type) and issubclass(value, Exception):
+                yield from (f"{name} is a {base.__name__}" for base in value.__bases__)
+                continue
+            yield from parameter_lines(name, value)
+            if isinstance(value, type):
+                yield from member_lines(name, value)
+    for cls in RETURNED:
+        yield from member_lines(cls.__name__, cls)
+    yield from command_lines("$ mxemu", main)
+
+
+def pinned():
+    return PINS.read_text().splitlines()
+
+
+def test_nothing_pinned_has_changed():
+    assert sorted(set(pinned()) - set(interface())) == []
+
+
+def test_everything_public_is_pinned():
+    assert sorted(set(interface()) - set(pinned())) == []
+
+
+def test_the_manual_names_everything_public():
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
+    names = [name for module in (mxemu, mxemu.testing, mxemu.torch) for name in module.__all__]
+    assert [name for name in names if name not in manual] == []
+
+
+if __name__ == "__main__":
+    PINS.write_text("".join(f"{line}\n" for line in sorted({*pinned(), *interface()})))
