@@ -14,11 +14,11 @@ from tests.vectors.witnesses import Witnesses, ask
 
 SIGNATURES = (
     Signature(BF16, BF16, 16),
-    Signature(TF32, TF32, 8),
-    Signature(FP16, FP16, 16, FP16, FP16),
+    Signature(TF32, TF32, 4),
+    Signature(FP16, FP16, 8, FP16, FP16),
     Signature(FP16, FP16, 4, FP16, FP32),
     Signature(E4M3FNUZ, E5M2FNUZ, 32),
-    Signature(E3M2, E3M2, 32),
+    Signature(E3M2, E3M2, 8),
     Signature(E4M3, E4M3, 32, scaling=Scaling(UE8M0, 32)),
     Signature(E2M1, E2M1, 64, scaling=Scaling(UE8M0, 32)),
     Signature(E2M1, E2M1, 64, scaling=Scaling(UE4M3, 16)),

@@ -151,12 +151,18 @@ class Witnesses:
 
     def widths(self):
         steps, precision = range(1, self.k + 1), self.d.fraction_bits
+        twice_to_nearest = {"align_bits": 9, "result_bits": 8, "align_rounding": "rne", "rounding": "rne"}
         return {
             "step": [
                 *self.vary("step", steps, "ungrouped"),
                 *self.vary("step", steps[:8], "late-add exact pairwise lowered"),
-                *self.vary("step", (1, self.k), "ungrouped", align_bits=8, result_bits=8),
-                *self.vary("step", (1, self.k), "ungrouped", align_bits=9, result_bits=9),
+                *(
+                    p
+                    for n in (7, 8, 9)
+                    for p in self.vary("step", (1, self.k), "ungrouped", **self.cut_to(n))
+                ),
+                # Rounded twice to nearest, a c of alternating bits would always end in a zero.
+                *self.vary("step", (2, self.k), "ungrouped", **twice_to_nearest),
                 *(pair for n in (1, 2, 4) for pair in self.each(16 * n, "grouped", step=16 * n, groups=n)),
                 *self.each(1, "fma"),
             ],
@@ -176,8 +182,10 @@ class Witnesses:
         }
 
     def roundings(self):
+        # A vector for ties needs its own width; a run of ones needs any width within it.
+        widths = sorted({*LIKELY_WIDTHS, *ALL_WIDTHS[::2]})
         alignments = self.at_widths(
-            ALL_WIDTHS, lambda **f: self.vary("align_rounding", ("rna", "rz"), "fused ungrouped", **f)
+            widths, lambda **f: self.vary("align_rounding", ("rna", "rz"), "fused ungrouped", **f)
         ) + self.at_widths((13, 25), lambda **f: self.vary("align_rounding", ROUNDINGS, "fused", **f))
         wide = {"align_bits": 48, "group_bits": 48}
         return {

@@ -121,9 +121,9 @@ def sum_normalisation(space: Space) -> Iterator[Draft]:
     CARRIES,
     why="""A product's significand is below 4, so a sum of 2^(m+1) or more needs m carry bits above those two.
     2^m products of 1.5 * 1.5 make such a sum; a narrower adder drops its leading bit. In "full", the products
-    are as large as significands get, and c tops their sum up to just past 2^(m+2), the most that this many can
-    reach; a narrower adder leaves only the excess. In "group", scaled 4-bit products under the exponent 0 sum
-    to 288.""",
+    are as large as significands get, and c tops their sum up to just past 2^(m+2), the most that this many
+    can reach; a narrower adder leaves only the excess. In "group", scaled 4-bit products under the exponent 0
+    sum to 288.""",
     impossible=ONE_PRODUCT,
 )
 def carry_bits(space: Space) -> Iterator[Draft]:

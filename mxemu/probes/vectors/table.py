@@ -1,8 +1,9 @@
 """From a device's answers to its feature table."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.probes.cases import Signature
@@ -11,6 +12,7 @@ from mxemu.probes.vectors.record import Feature, Finding, Match, Outcome, Vector
 from mxemu.probes.vectors.words import least_exponent, value_of
 
 Status = Literal["measured", "unexplained", "not applicable", "no vector"]
+_INTEGERS = (int, np.integer)
 FLOORS = range(-1100, 1)
 
 
@@ -50,11 +52,12 @@ def answers_by_name(
     signature: Signature, vectors: Sequence[Vector], answers: Iterable[int]
 ) -> dict[str, int]:
     words, fmt = list(answers), signature.d_format
+    limit = 1 << fmt.bits
     if any(vector.signature != signature for vector in vectors):
         raise InputError("the vectors were made for another signature")
     if len(words) != len(vectors):
         raise InputError(f"{len(vectors)} vectors need as many answers, not {len(words)}")
-    if not all(isinstance(word, Integral) and 0 <= int(word) < 1 << fmt.bits for word in words):
+    if not all(isinstance(word, _INTEGERS) and 0 <= int(word) < limit for word in words):
         raise InputError(f"the answers must be {fmt} words, as unsigned integers; to_bits makes them")
     named = {vector.name: int(word) for vector, word in zip(vectors, words, strict=True)}
     for vector in vectors:
@@ -97,15 +100,16 @@ def _read(
     usable = [vector for vector in vectors if applies(vector, table)]
     if not usable:
         return Reading(feature.name, feature.title, "not applicable", "n/a")
-    left = tuple(feature.findings)
+    possible = set(feature.findings)
     for vector in usable:
         outcome = outcome_of(vector, words)
-        left = tuple(finding for finding in left if outcome and finding in outcome.findings)
-        if not left:
+        possible.intersection_update(outcome.findings if outcome else ())
+        if not possible:
             answer = vector.signature.d_format.hex(words[vector.name])
             return Reading(
                 feature.name, feature.title, "unexplained", f"unexplained: {vector.name} gave {answer}"
             )
+    left = tuple(finding for finding in feature.findings if finding in possible)
     if feature.settle:
         left = feature.settle(left, vectors[0].signature)
     return Reading(feature.name, feature.title, "measured", feature.describe(left), left)

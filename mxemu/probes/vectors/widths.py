@@ -56,9 +56,10 @@ def _first_loss(left: tuple[Finding, ...], signature: Signature) -> tuple[Findin
     STEPS,
     why="""Rung j adds 1 at k = 0 and takes it away at k = j. Within one step the two cancel, and d is what c
     alone gives, in the control. If a step ends before j, c + 1 is rounded, and having grown past 2 it loses
-    the last bit that c had. c is 1.0101... or 1.1010... in binary, so one of the two has that bit set at any
-    width. A c narrower than d has no such bit; there X, -X and a tiny product are given in two orders, which
-    agree within a step, while across steps only the order that cancels first keeps the tiny one.""",
+    the last bit that c had. Every third bit of c is set, in three shifts, so that one of them has that last
+    bit at any width and under any rounding. A c narrower than d has no such bit; there X, -X and a tiny
+    product are given in two orders, which agree within a step, while across steps only the order that cancels
+    first keeps the tiny one.""",
     impossible=f"{ONE_PRODUCT}, or c and the products are too narrow for a step to round",
     settle=_first_loss,
 )
@@ -74,10 +75,10 @@ def step(space: Space) -> Iterator[Draft]:
 
 
 def _step_by_carry(space: Space, j: int) -> Iterator[Draft]:
-    # An answer like the control's proves nothing alone: the other pattern may be the one that changes.
+    # An answer like the control's proves nothing alone: another pattern may be the one that changes.
     claims = [Claim(Match.SAME, STEPS, "no loss"), Claim(Match.ELSE, range(1, j + 1))]
-    for name, thirds in (("a", 4), ("b", 5)):
-        c = (thirds << space.precision) // 3 * space.ulp
+    for name, sevenths in (("a", 8), ("b", 9), ("c", 11)):
+        c = (sevenths << space.precision) // 7 * space.ulp
         yield Draft(f"{j}{name}", {0: ONE, j: -ONE}, c, claims, control=Draft(f"control-{name}", {}, c))
 
 
