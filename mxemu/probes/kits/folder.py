@@ -53,7 +53,7 @@ _VENDORS = {
 # wgmma and block scales exist only on the "a" targets, and compilers have dropped gfx940 and gfx941.
 _TARGETS = {"hopper": ("sm_90a",), "rtx-blackwell": ("sm_120a",), "cdna3": ("gfx942",)}
 _TOOLKITS = {
-    "volta": "CUDA 11 or 12 (CUDA 13 no longer builds for Volta)",
+    "volta": "CUDA 12 (CUDA 13 no longer builds for Volta)",
     "blackwell": "CUDA 12.8 or later",
     "rtx-blackwell": "CUDA 12.8 or later",
     "cdna4": "ROCm 7 or later",
@@ -70,9 +70,9 @@ class _Template(Template):
 def vector_files(signature: Signature, model: Unit | None = None) -> dict[str, bytes]:
     """A folder without a kit, for a runner of the user's own."""
     name = signature_name(signature)
-    a, b, k, c, d, scaling = signature
-    options = f"--fmt {a},{b} --acc {c},{d} --k {k}"
-    options += f" --scale {scaling.format} --scale-block {scaling.block}" if scaling else ""
+    options = _format_options(signature)
+    if signature.scaling:
+        options += f" --scale {signature.scaling.format} --scale-block {signature.scaling.block}"
     readme = _filled("README.vectors.md.in", name=name, formats=describe(signature), options=options)
     return {"README.md": readme, **_vectors(name, signature, model)}
 
@@ -101,6 +101,7 @@ def source_files(units: Sequence[Unit], *, cases: int = DEFAULT_CASES, seed: int
         "seed": str(seed),
         "units": " \\\n".join(f"  {name}" for name in names),
         "name": names[0],
+        "options": _format_options(Signature.of(units[0])),
         "count": "one unit" if len(units) == 1 else f"{len(units)} units",
     }
     return {
@@ -125,6 +126,11 @@ def write_folder(folder: PathLike, contents: Mapping[str, bytes], *, force: bool
     make_folder(folder)
     for name, content in contents.items():
         write_atomically(Path(folder, name), content)
+
+
+def _format_options(signature: Signature) -> str:
+    a, b, k, c, d, _ = signature
+    return f"--fmt {a},{b} --acc {c},{d} --k {k}"
 
 
 def _filled(template: str, **values: str) -> bytes:
