@@ -1,27 +1,27 @@
-"""`emulate`. It catches operators below autograd, where the products of both passes go by."""
+"""The context, and its record of what ran in it."""
 
+import contextlib
+import copy
 import sys
+import threading
 import warnings
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mxemu.formats import TF32
 from mxemu.torch import operators
 from mxemu.torch.chip import CannotEmulate, Chip
+from mxemu.torch.interception import intercepting
+from mxemu.torch.threads import watching_threads
 from mxemu.units.lookup import ArchLike
 from mxemu.units.plan import Plan
 
 _ROUNDINGS = {"rz": "by truncation", "rna": "to nearest, ties away", "rne": "to nearest, ties to even"}
-_LIBRARIES = Path(__file__).parents[1], Path(torch.__file__).parent
+_LIBRARIES = Path(__file__).parents[1], Path(torch.__file__).parent, Path(contextlib.__file__)
 
 
 class NotEmulatedWarning(UserWarning):
@@ -60,21 +60,18 @@ class Emulation:
         """How float32 becomes tf32: "rz", "rna" or "rne"."""
         self._chip = chip
         self._lines: Counter[tuple[bool, str, str]] = Counter()
-        self._entered: list[ExitStack] = []
+        self._lock = threading.Lock()
+        self._entered: dict[int, list[contextlib.ExitStack]] = defaultdict(list)
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            # Attention that PyTorch takes apart, as for dropout, would otherwise be widened to float32.
-            keep_narrow = torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp
-            stack.callback(keep_narrow, torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed())
-            keep_narrow(True)
-            stack.enter_context(_Functions(self))
-            stack.enter_context(_Operators(self))
-            self._entered.append(stack.pop_all())
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(watching_threads(self._missed_thread))
+            stack.enter_context(intercepting(self._run))
+            self._entered[threading.get_ident()].append(stack.pop_all())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._entered.pop().close()
+        self._entered[threading.get_ident()].pop().close()
 
     def __repr__(self) -> str:
         lines = [f"Matrix products on {self._chip.arch}, under {self._chip.plan}"]
@@ -87,87 +84,34 @@ class Emulation:
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = operators.name_of(operator)
-        self._chip.used.clear()
+        # Each call has its own list, since threads can share a context.
+        chip = copy.copy(self._chip)
+        chip.used = []
         try:
-            result = operators.compute(self._chip, operator, args, kwargs)
+            result = operators.compute(chip, operator, args, kwargs)
         except CannotEmulate as refusal:
             reason = str(refusal)
         else:
-            self.emulated[name] += 1
-            self._lines[False, name, " and ".join(dict.fromkeys(self._chip.used))] += 1
+            with self._lock:
+                self.emulated[name] += 1
+                self._lines[False, name, " and ".join(dict.fromkeys(chip.used))] += 1
             return result
-        result = operator(*args, **kwargs)
-        self.skipped[name] += 1
-        self._lines[True, name, reason] += 1
-        if self._lines[True, name, reason] == 1:
+        # An enclosing context must not run it on another GPU.
+        with _disable_current_modes():
+            result = operator(*args, **kwargs)
+        self._skip(name, reason)
+        return result
+
+    def _missed_thread(self) -> None:
+        self._skip("another thread", "a context covers one thread; enter it in each that multiplies")
+
+    def _skip(self, name: str, reason: str) -> None:
+        with self._lock:
+            self.skipped[name] += 1
+            self._lines[True, name, reason] += 1
+            first = self._lines[True, name, reason] == 1
+        if first:
             warnings.warn(f"{name} was not emulated: {reason}", NotEmulatedWarning, stacklevel=_users_level())
-        return result
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, emulation: Emulation) -> None:
-        super().__init__()
-        self.emulation = emulation
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind is not Tensor for kind in types):
-            # A tensor subclass unwraps itself first, and its products then come back here.
-            return NotImplemented
-        if operators.is_composite(func) and not any(x.is_nested for x in _tensors(args)):
-            with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if operators.holds_products(func):
-            return self.emulation._run(func, args, kwargs)
-        return func(*args, **kwargs)
-
-
-class _Functions(TorchFunctionMode):
-    """Carries the emulation into a backward pass that starts after the context has ended.
-
-    Its presence also keeps PyTorch's transformer layers off their fused fast path.
-    """
-
-    def __init__(self, emulation: Emulation) -> None:
-        super().__init__()
-        self.emulation = emulation
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        earlier = {x.grad_fn for x in _tensors((args, kwargs))}
-        seen = self.emulation._lines.total()
-        result = func(*args, **kwargs)
-        if self.emulation._lines.total() > seen:
-            for node in _nodes_since(result, earlier):
-                self._hook(node)
-        return result
-
-    def _hook(self, node: Any) -> None:
-        stack = ExitStack()
-
-        def enter(*_: object) -> None:
-            if not any(isinstance(mode, _Operators) for mode in _get_current_dispatch_mode_stack()):
-                stack.enter_context(_Operators(self.emulation))
-
-        node.register_prehook(enter)
-        node.register_hook(lambda *_: stack.close())
-
-
-def _tensors(tree: Any) -> Iterator[Tensor]:
-    return (x for x in tree_leaves(tree) if isinstance(x, Tensor))
-
-
-def _nodes_since(result: Any, earlier: set[Any]) -> Iterator[Any]:
-    """The autograd nodes between a call's results and its inputs' nodes."""
-    pending, seen = [x.grad_fn for x in _tensors(result)], {None, *earlier}
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and node.next_functions:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            yield node
 
 
 def _users_level() -> int:

@@ -31,18 +31,18 @@ _EMULATED: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention.attention_backward,
 }
 
-# By name, so that the operators of extensions and of later releases are caught too.
+# By name, so that the operators of extensions and of later releases are caught too. Frozen TorchScript
+# convolves behind the dispatcher's back, and only its to_mkldnn shows.
 _HOLDS_PRODUCTS = re.compile(
     r"mm(_|$)|matmul|gemm|linear|conv(?!ert)|attention|attn|rnn|lstm|gru(_|$)|transformer"
-    r"|cdist|euclidean_dist|affine_grid|ormqr|geqrf|cholesky|triangular_solve|lu_solve"
+    r"|cdist|euclidean_dist|to_mkldnn|affine_grid|ormqr|geqrf|cholesky|triangular_solve|lu_solve"
     r"|linalg_(matrix_exp|householder|solve|inv|lu|ldl|qr|svd|eig|lstsq|pinv|det|slogdet)"
 )
 _HOLDS_NONE = re.compile(r"upsample|(pre|un|_)pack(_|$)|reorder|flatten_weight|_thnn_fused")
 
 
 def name_of(operator: Any) -> str:
-    namespace, _, name = operator._schema.name.partition("::")
-    return str(name if namespace == "aten" else operator._schema.name)
+    return str(operator.name()).partition(".")[0].removeprefix("aten::")
 
 
 @cache
@@ -53,6 +53,11 @@ def is_composite(operator: Any) -> bool:
         return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"))
     except RuntimeError:
         return False
+
+
+def is_users_own(operator: Any) -> bool:
+    """Whether it comes from `torch.library`, so that its kernel can be Python that calls other operators."""
+    return bool(getattr(operator, "_defined_in_python", False) and operator.namespace != "prims")
 
 
 @cache

@@ -1,5 +1,4 @@
 import copy
-import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,29 +7,18 @@ import pytest
 import mxemu
 from mxemu import Plan, gemm
 from mxemu.testing import assert_bitwise
+from tests.torch_extra.coarse import (
+    COARSE,
+    F,
+    NotEmulatedWarning,
+    coarse,
+    emulate,
+    normal,
+    nothing_passes_silently,
+    torch,
+)
 
-torch = pytest.importorskip("torch", reason="needs the torch extra")
-F = torch.nn.functional
-
-from mxemu.torch import NotEmulatedWarning, emulate  # noqa: E402
-
-pytestmark = pytest.mark.filterwarnings("error::mxemu.torch.NotEmulatedWarning")
-
-# Its sums keep so few bits that a product which escaped the emulation could not pass for one that did not.
-COARSE = mxemu.unit("h100", "bf16").replace(align_bits=7)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def normal(*shape, dtype=torch.bfloat16, grad=False):
-    return torch.randn(shape).to(dtype).requires_grad_(grad)
-
-
-def coarse(a, b, **keywords):
-    return gemm(a, b, None, COARSE, out="bf16", **keywords)
+pytestmark = [nothing_passes_silently, pytest.mark.usefixtures("seeded")]
 
 
 PRODUCTS = {
@@ -147,93 +135,6 @@ def test_scaled_mm_with_blocks_and_in_its_functional_form():
     assert_bitwise(functional, gemm(a, b, "e4m3", "h100", scale_a=one, scale_b=one, out="bf16"))
 
 
-def test_convolution_equals_gemm_on_the_unfolded_input():
-    x, w, bias = normal(2, 5, 9, 8), normal(4, 5, 3, 2), normal(4)
-    with emulate(COARSE):
-        y = F.conv2d(x, w, bias, stride=2, padding=1)
-    patches = F.unfold(x, (3, 2), stride=2, padding=1)
-    assert_bitwise(y.flatten(2), coarse(w.flatten(1), patches, bias=bias[:, None]))
-
-
-def outputs_and_gradients(function, inputs):
-    inputs = [x.clone().requires_grad_() for x in inputs]
-    y = function(*inputs)
-    weights = (torch.arange(y.numel()).reshape(y.shape) % 5 - 2).to(y.dtype)
-    return [y, *torch.autograd.grad(y, inputs, weights)]
-
-
-@pytest.mark.parametrize("axes", [1, 2, 3])
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"stride": 2, "padding": 1, "groups": 2},
-        {"stride": 3, "dilation": 2, "padding": 5},
-        {"dilation": 2},
-    ],
-    ids=str,
-)
-def test_convolution_and_its_gradients_are_exact_on_small_integers(axes, transposed, options):
-    groups = options.get("groups", 1)
-    kernel = (3, 2, 2)[:axes]
-    shapes = (
-        (2, 4, *(9, 8, 7)[:axes]),
-        (4, 6 // groups, *kernel) if transposed else (6, 4 // groups, *kernel),
-        (6,),
-    )
-    inputs = [torch.randint(-3, 4, shape).float() for shape in shapes]
-    options = options | {"output_padding": 1} if transposed and options else options
-    function = getattr(F, f"conv{'_transpose' * transposed}{axes}d")
-    with emulate("mi300x", fmt="tf32") as run:
-        actual = outputs_and_gradients(lambda *x: function(*x, **options), inputs)
-    expected = outputs_and_gradients(lambda *x: function(*x, **options), inputs)
-    assert all(map(torch.equal, actual, expected))
-    assert run.emulated == {"convolution": 1, "convolution_backward": 1}
-
-
-def test_attention_is_two_products_around_an_fp32_softmax():
-    q, k, v = (normal(2, 3, 20, 16) for _ in range(3))
-    with emulate(COARSE):
-        y = F.scaled_dot_product_attention(q, k, v)
-    scores = gemm(q, k.mT, None, COARSE, alpha=0.25)
-    assert_bitwise(y, coarse((scores - scores.logsumexp(-1, keepdim=True)).exp().bfloat16(), v))
-
-
-MASK = torch.arange(42).reshape(6, 7) % 4 * torch.arange(6)[:, None] > 0  # its first row attends to nothing
-
-
-@pytest.mark.parametrize(
-    ("key_heads", "options"),
-    [(4, {}), (4, {"is_causal": True, "scale": 0.7}), (4, {"attn_mask": MASK}), (2, {"enable_gqa": True})],
-)
-def test_attention_and_its_gradients_mean_what_pytorchs_do(key_heads, options):
-    # The softmax is not emulated, so fp64 closeness is the most that can hold.
-    inputs = [
-        normal(2, heads, n, 8, dtype=torch.float64) for heads, n in ((4, 6), (key_heads, 7), (key_heads, 7))
-    ]
-    with emulate("h100") as run:
-        actual = outputs_and_gradients(lambda *x: F.scaled_dot_product_attention(*x, **options), inputs)
-    expected = outputs_and_gradients(lambda *x: F.scaled_dot_product_attention(*x, **options), inputs)
-    torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12)
-    assert run.emulated.total() == 2
-
-
-def test_attention_with_dropout_stays_in_16_bits():
-    with emulate("h100") as run:
-        F.scaled_dot_product_attention(*(normal(2, 3, 20, 16) for _ in range(3)), dropout_p=0.5)
-    assert run.emulated == {"bmm": 2}
-    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_transformer_layer_is_kept_off_its_fused_path(mode):
-    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).bfloat16().eval()
-    with mode(), emulate("mi300x") as run:
-        layer(normal(2, 5, 16))
-    assert run.emulated.total() == 5
-
-
 @pytest.mark.parametrize(
     ("arch", "call", "name", "reason"),
     [
@@ -260,13 +161,6 @@ def test_what_is_left_to_pytorch_warns_at_the_users_line(arch, call, name, reaso
     assert caught[0].filename == __file__
     assert run.skipped == {name: 1} and not run.emulated
     assert f"NOT emulated: 1 x {name}" in str(run)
-
-
-def test_a_recurrent_layer_is_emulated_or_warned_about():
-    with warnings.catch_warnings(record=True) as caught, emulate("h100", fmt="tf32") as run:
-        warnings.simplefilter("always")
-        torch.nn.LSTM(4, 4)(torch.randn(3, 2, 4))
-    assert run.emulated or (run.skipped and caught)
 
 
 def test_other_operators_pass_without_a_word():

@@ -1,0 +1,160 @@
+"""Catches operators below autograd, where the products of both passes go by."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
+
+from mxemu.torch import operators
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@contextmanager
+def intercepting(handler: Handler) -> Iterator[None]:
+    """Give `handler` every operator that holds a product: in this block, and in the backward pass of it."""
+    mode = _Operators(handler)
+    with _Functions(), mode:
+        yield
+    mode.follow_results()
+
+
+class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler, owner: object = None) -> None:
+        super().__init__()
+        self.handler, self.owner = handler, owner
+        self.results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.first_node = torch.autograd._get_sequence_nr()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
+            # A tensor subclass unwraps itself first, and its products then come back here.
+            return NotImplemented
+        result = self._run(func, args, kwargs or {})
+        self.results.update((id(x), x) for x in _tensors(result))
+        return result
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            return self.handler(func, args, kwargs)
+        if operators.is_composite(func) and not any(x.is_nested for x in _tensors(args)):
+            with self:
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if operators.is_users_own(func) and (tensor := next(_tensors((args, kwargs)), None)) is not None:
+            below = torch._C._dispatch_keys(tensor) & torch._C._dispatch_keyset_full_after(DispatchKey.Python)
+            with self:
+                return func.redispatch(below, *args, **kwargs)
+        if operators.holds_products(func):
+            return self.handler(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def follow_results(self) -> None:
+        """TorchScript and custom autograd functions give their results a node out of `_Functions`' sight."""
+        self.follow_backward(list(self.results.values()))
+
+    def follow_backward(self, tensors: Iterable[Tensor]) -> None:
+        """Hook the autograd nodes that were made in this mode on the way to these tensors.
+
+        It takes all of them, since under checkpointing any node can run the forward pass again.
+        """
+        pending: list[Any] = [x.grad_fn for x in tensors]
+        while pending:
+            node = pending.pop()
+            if node is None or not node.next_functions or node._sequence_nr() < self.first_node:
+                continue
+            if __name__ not in node.metadata:
+                node.metadata[__name__] = True
+                hooks = _NodeHooks(self.handler)
+                node.register_prehook(hooks.enter)
+                node.register_hook(hooks.leave)
+                pending += [parent for parent, _ in node.next_functions]
+
+
+class _NodeHooks:
+    """Put the modes round one node of a backward pass that runs outside any context.
+
+    If the node fails, `leave` is never called, and autograd itself restores the thread's stacks of modes.
+    The modes are therefore only pushed: entering them would also set flags that nothing would clear.
+    """
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    def enter(self, *_: object) -> None:
+        if _innermost() is None:
+            torch._C._push_on_torch_function_stack(_Functions())
+            torch._C._push_on_torch_dispatch_stack(_Operators(self.handler, owner=self))
+
+    def leave(self, *_: object) -> None:
+        if (mode := _innermost()) and mode.owner is self:
+            torch._C._pop_torch_dispatch_stack(None)
+            torch._C._pop_torch_function_stack()
+            mode.follow_results()
+
+
+class _Functions(TorchFunctionMode):
+    """Sees calls above autograd. Its presence also keeps transformer layers off their fused fast path."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _PLAIN_PRODUCTS if func in _FUSING else nullcontext():
+            result = func(*args, **(kwargs or {}))
+        if torch.is_grad_enabled() and (mode := _innermost()):
+            mode.follow_backward(_tensors(result))
+        return result
+
+
+class _PlainProducts:
+    """Global switches, held while any thread needs them, that make PyTorch spell out its products.
+
+    Without them, attention with dropout is widened to float32, and an LSTM is one operator of oneDNN.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._saved = threading.Lock(), 0, (False, True)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders:
+                self._saved = self._swap(True, False)
+            self._holders += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._swap(*self._saved)
+
+    @staticmethod
+    def _swap(narrow_attention: bool, onednn: bool) -> tuple[bool, bool]:
+        before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_mkldnn_enabled()
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(narrow_attention)
+        torch._C._set_mkldnn_enabled(onednn)
+        return before
+
+
+_PLAIN_PRODUCTS = _PlainProducts()
+_FUSING = (
+    torch.nn.functional.scaled_dot_product_attention,
+    torch.nn.functional.multi_head_attention_forward,
+    torch.lstm,
+)
+
+
+def _innermost() -> _Operators | None:
+    modes = reversed(_get_current_dispatch_mode_stack())
+    return next((mode for mode in modes if isinstance(mode, _Operators)), None)
+
+
+def _tensors(tree: Any) -> Iterator[Tensor]:
+    return (x for x in tree_leaves(tree) if isinstance(x, Tensor))
