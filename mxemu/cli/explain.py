@@ -55,7 +55,13 @@ def _epilogue_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--at", metavar="I,J", help="Which output of a matrix product, counted from 0.")
 @click.option("--acc", metavar="FORMAT[,FORMAT]", help="The format of c and d.  [default: fp32]")
 @click.option("--instruction", metavar="NAME", help="An instruction in place of each GPU's usual one.")
-@click.option("--plan", metavar="PLAN", help="A plan file, a preset, or fields: splits=3,promote_every=128.")
+@click.option(
+    "--plan",
+    "plans",
+    multiple=True,
+    metavar="PLAN",
+    help="A plan file, a preset, or fields: splits=3,promote_every=128. Repeat it for one plan per GPU.",
+)
 @_epilogue_options
 @click.option("--scale-block", metavar="M,N,K", help="The block of block-wise scales.")
 @click.option("--out", metavar="FORMAT", help="The output format.")
@@ -69,7 +75,7 @@ def command(
     at: str | None,
     acc: str | None,
     instruction: str | None,
-    plan: str | None,
+    plans: tuple[str, ...],
     scale_block: str | None,
     out: str | None,
     all_steps: bool,
@@ -104,7 +110,7 @@ def command(
             format_names(fmt),
             chips,
             at=_integers(at, "--at"),
-            plan=None if plan is None else _plan(plan),
+            plan=[_plan(text) for text in plans] or None,
             scale_block=_integers(scale_block, "--scale-block"),
             out=out,
             **choice,

@@ -60,14 +60,14 @@ class Plan:
 
     def __post_init__(self) -> None:
         checked = {
-            "splits": _count("splits", self.splits, 1, MAX_SPLITS),
-            "tile": _count("tile", self.tile, 1, MAX_LENGTH),
-            "rotate": _count("rotate", self.rotate, 0, MAX_LENGTH),
+            "splits": checked_count("splits", self.splits, 1, MAX_SPLITS),
+            "tile": checked_count("tile", self.tile, 1, MAX_LENGTH),
+            "rotate": checked_count("rotate", self.rotate, 0, MAX_LENGTH),
             "partials": _merge_format("partials", self.partials),
             "running_sum": _merge_format("running_sum", self.running_sum),
         }
         if self.promote_every is not None:
-            checked["promote_every"] = _count("promote_every", self.promote_every, 1, MAX_LENGTH)
+            checked["promote_every"] = checked_count("promote_every", self.promote_every, 1, MAX_LENGTH)
         # Records of unsplit calls say that their merge is "none".
         if checked["splits"] == 1 and isinstance(self.merge, str) and self.merge == "none":
             checked["merge"] = "serial"
@@ -241,7 +241,7 @@ def _joined(tiles: list[Run]) -> Chain:
     return tuple(runs)
 
 
-def _count(name: str, value: Any, least: int, most: int) -> int:
+def checked_count(name: str, value: Any, least: int, most: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)

@@ -20,6 +20,8 @@ from mxemu.units.lookup import ArchLike, unit
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.record import Unit
 
+_SCALES = {"scale_a", "scale_b"}
+
 
 def explain(
     a: Any,
@@ -29,7 +31,7 @@ def explain(
     arch: ArchLike | Sequence[ArchLike],
     *,
     at: int | Sequence[int] | None = None,
-    plan: Plan | None = None,
+    plan: Plan | Sequence[Plan] | None = None,
     acc: object = None,
     instruction: str | None = None,
     strict: bool = False,
@@ -40,11 +42,10 @@ def explain(
 
     a and b are a row and a column, or whole matrices with `at` the output's index. As in `mfma`, c starts
     the chain, and scales in a scale format's dtype are the instruction's. Given a `plan` or any other of
-    `gemm`'s keywords, the call explained is `gemm`'s, where c joins in the epilogue.
+    `gemm`'s keywords, the call explained is `gemm`'s, where c joins in the epilogue. A list of plans
+    gives each GPU its own, or compares them on one GPU.
     """
-    archs = list(arch) if isinstance(arch, list | tuple) else [arch]
-    if not archs:
-        raise InputError("name at least one GPU to explain the output on")
+    archs, plans = _paired(arch, plan)
     checked_threads(threads)
     scales = _block_scales(keywords)
     as_gemm = plan is not None or any(value is not None for value in keywords.values())
@@ -58,7 +59,7 @@ def explain(
         elif as_gemm:
             problem = _one_output(problem_of(a, b, c, **keywords), at)
             units = [unit(name, fmt, acc=acc, instruction=instruction) for name in archs]
-            accounts = [gemm_account(problem, u, checked_plan(plan), strict=strict) for u in units]
+            accounts = [gemm_account(problem, u, p, strict=strict) for u, p in zip(units, plans, strict=True)]
         else:
             problem = _one_output(problem_of(a, b, c, **keywords), at)
             units = [choose_unit(name, fmt, acc, instruction, None, problem.shape.k) for name in archs]
@@ -66,7 +67,15 @@ def explain(
     return Explanation(accounts, _names(archs, units))
 
 
-_SCALES = {"scale_a", "scale_b"}
+def _paired(arch: Any, plan: Any) -> tuple[list[Any], list[Plan]]:
+    """Equally many GPUs and plans. A single one of either goes with all of the other."""
+    archs, plans = (list(x) if isinstance(x, list | tuple) else [x] for x in (arch, plan))
+    if not archs:
+        raise InputError("name at least one GPU to explain the output on")
+    count = max(len(archs), len(plans))
+    if not {len(archs), len(plans)} <= {1, count}:
+        raise InputError(f"give one plan, or one for each of the {len(archs)} GPUs, not {len(plans)}")
+    return archs * (count // len(archs)), [checked_plan(each) for each in plans] * (count // len(plans))
 
 
 def _block_scales(keywords: dict[str, Any]) -> tuple[Array, Array] | None:

@@ -1,7 +1,8 @@
 """Where two units first part. Their steps can differ in length, so they are compared where both end one."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
+from operator import eq
 from typing import NamedTuple
 
 import gmpy2
@@ -12,17 +13,18 @@ from mxemu.reference.numbers import Number
 
 
 class Parting(NamedTuple):
-    """The first place at which two accounts hold different values."""
+    """The first place at which two accounts differ."""
 
     units: tuple[int, int]
     """The two accounts' places in the explanation."""
     stage: str
-    """One of "input conversion", "step" and "result"."""
+    """One of "input conversion", "step", "plan" (the order of k, or a restart) and "result"."""
     ks: list[int]
-    """The operand that differs, or the k since the two last agreed."""
+    """The operand that differs, the k since the two last agreed, or the last k that both pieces share."""
     steps: tuple[range, range]
     """Each account's steps over those k, counted from 0."""
     values: tuple[float, float]
+    """The two operands, accumulators or, for the last two stages, results."""
 
 
 def first_parting(accounts: list[Account], first: int, second: int) -> Parting | None:
@@ -34,17 +36,22 @@ def first_parting(accounts: list[Account], first: int, second: int) -> Parting |
             k = int(np.argmax(differs))
             return Parting((first, second), "input conversion", [k], no_steps, (float(x[k]), float(y[k])))
 
-    for (piece, left), (_, right) in zip(_checkpoints(one), _checkpoints(other), strict=True):
+    results = one.value, other.value
+    # Plans that agree on every piece so far have the same k left, so neither runs out first.
+    for (piece, left), (rival, right) in zip(_checkpoints(one), _checkpoints(other), strict=True):
+        shared = [k for k, _ in takewhile(lambda pair: eq(*pair), zip(piece.ks, rival.ks, strict=False))]
         agreed = 0
-        for place in sorted(left.keys() & right.keys())[1:]:
+        for place in sorted(left.keys() & right.keys() & {*range(1, len(shared) + 1)}):
             (left_end, left_value), (right_end, right_value) = left[place], right[place]
             if not _same(left_value, right_value):
                 steps = range(left[agreed][0], left_end), range(right[agreed][0], right_end)
                 ks = [k for k in piece.ks[agreed:place] if k >= 0]
                 return Parting((first, second), "step", ks, steps, (float(left_value), float(right_value)))
             agreed = place
+        if piece.ks != rival.ks:
+            return Parting((first, second), "plan", [k for k in shared if k >= 0][-1:], no_steps, results)
     if (one.format, one.word) != (other.format, other.word):
-        return Parting((first, second), "result", [], no_steps, (one.value, other.value))
+        return Parting((first, second), "result", [], no_steps, results)
     return None
 
 

@@ -23,6 +23,7 @@ LEGEND = (
 # How far below the result's last bit the pictures go.
 _EXTRA_BITS = 16
 _CONVERSIONS_SHOWN = 8
+_TERM = re.compile(r"c|p\d+")
 
 
 class Table(NamedTuple):
@@ -87,6 +88,9 @@ def parting_sentence(parting: Parting, accounts: list[Account], names: list[str]
     after = " Their results agree all the same." * same
     if parting.stage == "result":
         return f"{pair} agree at every step, and part only in the result's bits: {values}."
+    if parting.stage == "plan":
+        where = f"after {k_ranges(parting.ks)}" if parting.ks else "at the start of a chain"
+        return f"{pair} agree until their plans part, {where}, and end at {values}."
     if parting.stage == "input conversion":
         return f"{pair} first part in the input conversion, at {k_ranges(parting.ks)}: {values}.{after}"
     left, right = (f"step {s[0]}" if len(s) == 1 else f"steps {s[0]}..{s[-1]}" for s in parting.steps)
@@ -124,12 +128,17 @@ def _conversions(account: Account, limit: int | None) -> Iterator[Table]:
 
 
 def _step(account: Account, number: int, piece: Piece, step: Step) -> Table:
+    title = _step_title(account, number, piece, step)
+    if not any(step.products) and all(x.before == x.after for x in step.changes):
+        return Table(f"{title}: nothing is added or lost", [])
     changed = {change.label for change in step.changes}
     terms = [("c", step.c), *((f"p{step.first_k + i}", p) for i, p in enumerate(step.products))]
     entries = [(label, x, None, "", "") for label, x in terms if x != 0 and label not in changed]
     for cause, label, before, after, grid in step.changes:
         lost = "" if after == before else decimal(after - before, 4, "+")
-        entries.append((label, before, grid, cause if lost else "", lost))
+        # A sum that a rule only passes on, such as its one group, would repeat the row above.
+        if lost or not entries or before != entries[-1][1] or _TERM.fullmatch(label):
+            entries.append((label, before, grid, cause if lost else "", lost))
     entries.append(("result", step.result, None, "", ""))
 
     top = max((log2_floor(x) for _, x, *_ in entries if gmpy2.is_regular(x)), default=0)
@@ -141,7 +150,7 @@ def _step(account: Account, number: int, piece: Piece, step: Step) -> Table:
         for label, x, grid, cause, lost in entries
     ]
     header = ("term", "value", f"bits from 2^{top} down", "cause", "change")
-    return Table(_step_title(account, number, piece, step), [header, *rows])
+    return Table(title, [header, *rows])
 
 
 def _step_title(account: Account, number: int, piece: Piece, step: Step) -> str:

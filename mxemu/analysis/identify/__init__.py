@@ -15,7 +15,7 @@ from mxemu.ops.arrays import as_array, checked_threads, operand_words
 from mxemu.ops.gemm.problem import Problem, problem_of
 from mxemu.ops.gemm.schedule import Words, piece_blocks, runnable
 from mxemu.units.lookup import ArchLike
-from mxemu.units.plan import INPUT_ROUNDINGS, Plan, checked_plan
+from mxemu.units.plan import INPUT_ROUNDINGS, MAX_SPLITS, Plan, checked_count, checked_plan
 from mxemu.units.record import Unit
 
 _NEAREST = 5
@@ -106,7 +106,9 @@ def identify(
         candidates += _chain_candidates(problem, units, expected, out)
     if plans is None:
         narrow = out.name if out in (FP16, BF16) else None
-        plans = candidate_plans(problem.shape.k, Plan(splits=max_splits).splits, narrow)
+        plans = candidate_plans(
+            problem.shape.k, checked_count("max_splits", max_splits, 1, MAX_SPLITS), narrow
+        )
     candidates += _gemm_candidates(problem, units, [checked_plan(each) for each in plans])
 
     search = Search(problem, expected, out, seed, checked_threads(threads))
@@ -116,7 +118,7 @@ def identify(
     )
     near = [] if found else search.nearest(candidates)[:_NEAREST]
     matches, nearest = (
-        [Match(unit, x.plan, search.mismatches[x], x.call) for x in chosen for unit in x.units]
+        [Match(unit, x.plan, search.mismatches.get(x, 0), x.call) for x in chosen for unit in x.units]
         for chosen in (found, near)
     )
     return Identification(matches, nearest, result.size, len(candidates), len(left))

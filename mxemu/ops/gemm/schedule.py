@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,22 +70,34 @@ def accumulate(unit: Unit, words: Words, plan: Plan, threads: int | None) -> Arr
     (m, k), n = words.a.shape[-2:], words.b.shape[-1]
     chains = plan.chains(k)
     if math.prod(words.batch) * (m * n * plan.splits + (m + n) * k) <= _WORTH_STACKING:
-        partials = run_chains(unit, words, chains, plan.promote_every, threads)
-        return merge(plan, lambda split: partials[chains[split]])
+        partials = run_chains([unit], words, chains, plan.promote_every, threads)
+        return np.asarray(merge(plan, lambda split: partials[chains[split]])[0])
+
+    def partial(split: int) -> Array:
+        operands = _stack(words, [chains[split]], plan.promote_every, unit.shape.k)
+        return np.asarray(_run(unit, operands, threads)[0])
+
     # One split at a time, so that memory does not grow with their number.
-    return merge(plan, lambda split: _run_stack(unit, words, [chains[split]], plan.promote_every, threads)[0])
+    return merge(plan, partial)
 
 
 def run_chains(
-    unit: Unit, words: Words, chains: Iterable[Chain], promote_every: int | None, threads: int | None
+    units: Sequence[Unit],
+    words: Words,
+    chains: Iterable[Chain],
+    promote_every: int | None,
+    threads: int | None,
 ) -> dict[Chain, Array]:
-    """The partial result of each chain. Chains of one length share a call of the kernel."""
+    """Each chain's partial results [unit, ..., M, N]. Chains of one length share a call of the kernel."""
     by_length = defaultdict(list)
     for chain in dict.fromkeys(chains):
         by_length[chain_length(chain)].append(chain)
     partials: dict[Chain, Array] = {}
     for stack in by_length.values():
-        partials.update(zip(stack, _run_stack(unit, words, stack, promote_every, threads), strict=True))
+        operands = _stack(words, stack, promote_every, math.lcm(*(unit.shape.k for unit in units)))
+        partials.update(
+            zip(stack, np.stack([_run(unit, operands, threads) for unit in units], 1), strict=True)
+        )
     return partials
 
 
@@ -133,15 +145,10 @@ def _input_words(x: Array, fmt: Format, name: str, rounding: str | None, strict:
     return words
 
 
-def _run_stack(
-    unit: Unit, words: Words, chains: list[Chain], promote_every: int | None, threads: int | None
-) -> Array:
-    """partials[chain, ..., M, N], for chains of one length."""
+def _stack(words: Words, chains: list[Chain], promote_every: int | None, instruction_k: int) -> Operands:
+    """Operands [chain, ...], for chains of one length."""
     m, n, depth = words.a.shape[-2], words.b.shape[-1], chain_length(chains[0])
     lead = (len(chains), *words.batch)
-    working = working_format(unit)
-    if depth == 0:
-        return np.zeros((*lead, m, n), working.dtype)
 
     def stacked(parts: list[Array], rows: int, columns: int) -> Array:
         x = parts[0][None] if len(parts) == 1 else np.array(parts)
@@ -149,8 +156,8 @@ def _run_stack(
         return np.broadcast_to(x, (*lead, rows, columns))
 
     promotion = None
-    if promote_every:
-        length = min(promote_every, depth + -depth % unit.shape.k)
+    if promote_every and depth:
+        length = min(promote_every, depth + -depth % instruction_k)
         count = -(-depth // length)
         left = right = [_ONE]
         if scales := words.scales:
@@ -159,10 +166,15 @@ def _run_stack(
         promotion = Scales(stacked(left, m, count), stacked(right, count, n), length)
     a = stacked([_gathered(words.a, chain, -1) for chain in chains], m, depth)
     b = stacked([_gathered(words.b, chain, -2) for chain in chains], depth, n)
-    start, result = (FP32, FP32) if promotion else (unit.c_format, unit.d_format)
-    zeros = np.broadcast_to(np.zeros((), start.word_dtype), (*lead, m, n))
-    d = multiply(unit, Operands(a, b, promotion=promotion), zeros, threads=threads)
-    return d.view(result.dtype).astype(working.dtype, copy=False)
+    return Operands(a, b, promotion=promotion)
+
+
+def _run(unit: Unit, operands: Operands, threads: int | None) -> Array:
+    """The products from +0, in the working format."""
+    start, result = (FP32, FP32) if operands.promotion else (unit.c_format, unit.d_format)
+    shape = (*operands.a.shape[:-1], operands.b.shape[-1])
+    d = multiply(unit, operands, np.broadcast_to(np.zeros((), start.word_dtype), shape), threads=threads)
+    return d.view(result.dtype).astype(working_format(unit).dtype, copy=False)
 
 
 def _gathered(x: Array, chain: Chain, axis: int) -> Array:
