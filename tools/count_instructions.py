@@ -16,16 +16,18 @@ from mxemu.kernels.simd.program import chain_of
 AVX2 = native.Target("x86_64-unknown-linux-gnu", "znver3", "+f16c")
 REGISTER_LANES = 8
 ARITHMETIC = re.compile(r"\tv(?!mov|p?broadcast(ss|sd|d|q)\t[^%])")
+MULTIPLY = re.compile(r"\tv(mul|fmadd\d+)p")
+STORE = re.compile(r"\tvmov\w+\t%ymm\d+, \d*\(%r(?!sp)")
 
 
 def inner_loop(assembly):
-    """The first loop that multiplies and holds no other: the guarded form's, where there is one."""
+    """The first loop that multiplies and stores accumulators: the guarded form's, where there is one."""
     lines = assembly.splitlines()
     labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
     for end, line in enumerate(lines):
         jump = re.match(r"\tj\w+\t(\S+)", line)
         body = lines[labels[jump[1]] : end] if jump else []
-        if any(re.match(r"\tv(mul|fmadd\d+)p", instruction) for instruction in body):
+        if any(map(MULTIPLY.match, body)) and any(map(STORE.match, body)):
             return body
     raise ValueError("no loop multiplies")
 

@@ -21,7 +21,7 @@ class Specials(Enum):
     NONE = "every code is a number"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Format:
     """A *word* is a value's bit pattern as stored; its *magnitude* is the exponent and fraction fields."""
 
@@ -37,9 +37,6 @@ class Format:
 
     def __repr__(self) -> str:
         return self.name
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Formats are compared by identity, so a copy or a pickle must be the table's own object."""

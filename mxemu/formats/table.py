@@ -1,6 +1,7 @@
 """The formats that matrix units read and write, and the ways people spell them."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -50,6 +51,7 @@ _OTHER_SPELLINGS = {
 }
 
 
+@lru_cache(maxsize=256)
 def _squash(spelling: str) -> str:
     return re.sub(r"^torch\.|[\s_-]", "", spelling.lower())
 

@@ -13,6 +13,7 @@ from mxemu.errors import ConversionWarning, InputError, InputTypeError
 from mxemu.formats import FP32, FP64, TF32, Array, Format, format_of_dtype
 from mxemu.kernels.convert import Event, convert
 from mxemu.kernels.float_mode import ieee_mode
+from mxemu.kernels.simd import casts
 from mxemu.ops.tensors import is_tensor, tensor_to_array
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -35,7 +36,9 @@ def as_array(x: object, name: str) -> Array:
     if not dtype.isnative and not dtype.fields:
         array = array.view(f"u{dtype.itemsize}").byteswap() if dtype.itemsize == 2 else array.byteswap()
         array = array.view(dtype := dtype.newbyteorder())
-    if dtype.kind in "fiub" or (dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.name):
+    if dtype.kind in "fiub" or (
+        dtype.type.__module__ == "ml_dtypes" and "complex" not in dtype.type.__name__
+    ):
         return array
     advice = {
         "c": "multiply its real and imaginary parts separately",
@@ -78,6 +81,10 @@ def round_to_words(
         if distinct.size < x.size:
             words = round_to_words(distinct, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
             return np.broadcast_to(words, x.shape)
+
+    own = None if strict else format_of_dtype(x.dtype)
+    if own and (quick := casts.cast(x, own, fmt, rounding, saturate)) is not None:
+        return quick
 
     source_words, source, wide = _exactly(x.reshape(-1))
     words, events = convert(source_words, source, fmt, rounding, saturate=saturate, random=random, wide=wide)

@@ -1,5 +1,6 @@
 """`mfma` and `dot`."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -164,7 +165,7 @@ def _product(
     batch, m, n, k, result = shape
     threads = checked_threads(threads)
     refuse_oversized(result, max(chosen.d_format.dtype.itemsize, 4))
-    if c is None:
+    if c is None or (type(c) in (int, float) and c == 0 and math.copysign(1, c) > 0):
         addend = np.ndarray((*batch, m, n), chosen.c_format.word_dtype, _ZERO, 0, (0,) * (len(batch) + 2))
     else:
         addend = operand_words(as_array(c, "c"), chosen.c_format, "c", strict=strict)

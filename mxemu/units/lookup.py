@@ -7,7 +7,20 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from mxemu.errors import InputError, InputTypeError
-from mxemu.formats import E4M3, E5M2, FP32, FP64, TF32, UE4M3, UE8M0, Format, format_named
+from mxemu.formats import (
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FP32,
+    FP64,
+    TF32,
+    UE4M3,
+    UE8M0,
+    Format,
+    Specials,
+    format_named,
+)
 from mxemu.units.architectures import ARCHITECTURES, Architecture, architecture_named
 from mxemu.units.loading import load_unit
 from mxemu.units.record import Scaling, Unit
@@ -145,8 +158,8 @@ def _confirm(given: Unit, fmt: object, acc: object, instruction: str | None, sca
     """Check the other arguments against a given unit, and switch it to the scales asked for."""
     inputs, accumulators = (given.a_format, given.b_format), (given.c_format, given.d_format)
     chip = ARCHITECTURES.get(given.arch)
-    fnuz = any(own.name.endswith("fnuz") for own in inputs)
-    if fmt is not None and format_pair(fmt, ARCHITECTURES["cdna3" if fnuz else "ada"].eight_bit) != inputs:
+    eight_bit = (E4M3FNUZ, E5M2FNUZ) if given.a_format.specials is Specials.FNUZ else (E4M3, E5M2)
+    if fmt is not None and format_pair(fmt, eight_bit) != inputs:
         raise InputError(f"fmt={fmt!r} contradicts the unit, {given}")
     if acc is not None and format_pair(acc) != accumulators:
         raise InputError(f"acc={acc!r} contradicts the unit, {given}")

@@ -203,9 +203,7 @@ print({"numba", "numpy"} & set(sys.modules))
     assert python(script).endswith("set()")
 
 
-CAST = (
-    "import mxemu; print(mxemu.__file__, mxemu.cast(1.0625, 'e4m3'), mxemu.dot([2], [3], 1, 'fp16', 'a100'))"
-)
+CAST = "import mxemu; print(mxemu.__file__, mxemu.cast(1.0625, 'e4m3', rounding='odd'), mxemu.dot([2], [3], 1, 'fp16', 'a100'))"
 
 
 @pytest.fixture
@@ -219,12 +217,12 @@ def test_an_install_works_where_no_cache_can_be_written(copy):
         (folder / "__pycache__").touch()
     nowhere = str(copy / "__pycache__" / "nowhere")
     printed = python(CAST, copy.parent, HOME=nowhere, XDG_CACHE_HOME=nowhere, NUMBA_CACHE_DIR=nowhere)
-    assert printed == f"{copy / '__init__.py'} 1 7.0"
+    assert printed == f"{copy / '__init__.py'} 1.125 7.0"
 
 
 def test_an_edit_to_an_imported_helper_is_never_hidden_by_the_cache(copy, tmp_path):
     cache = str(tmp_path / "cache")
-    assert python(CAST, copy.parent, NUMBA_CACHE_DIR=cache).endswith(" 1 7.0")
+    assert python(CAST, copy.parent, NUMBA_CACHE_DIR=cache).endswith(" 1.125 7.0")
     assert list(Path(cache).rglob("*.nbc"))
     with (copy / "kernels" / "softfloat.py").open("a") as source:
         source.write("\n@helper\ndef word_of(negative, magnitude, fmt):\n    return 0\n")

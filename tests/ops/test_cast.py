@@ -11,6 +11,7 @@ import pytest
 
 import mxemu
 from mxemu.formats import FORMATS, TF32, UE4M3, UE8M0
+from mxemu.kernels.simd import casts
 
 SMALL = [fmt for fmt in FORMATS.values() if fmt.bits <= 16]
 MPFR_MODES = {
@@ -19,6 +20,12 @@ MPFR_MODES = {
     "ru": gmpy2.RoundUp,
     "rd": gmpy2.RoundDown,
 }
+
+
+@pytest.fixture(autouse=True, params=["simd", "general"])
+def path(request, monkeypatch):
+    if request.param == "general":
+        monkeypatch.setattr(casts, "cast", lambda *_: None)
 
 
 @cache
@@ -106,6 +113,16 @@ def test_every_word_widens_as_ml_dtypes_reads_it(fmt):
     actual, numbers = mxemu.cast(values, "fp64"), ~np.isnan(expected)
     assert np.array_equal(mxemu.to_bits(actual[numbers]), mxemu.to_bits(expected[numbers]))
     assert np.isnan(actual[~numbers]).all()
+
+
+@pytest.mark.parametrize("source", ["fp32", "fp16", "bf16", "e5m2fnuz"])
+@pytest.mark.parametrize("target", ["fp32", "tf32", "bf16", "fp16", "e4m3", "e4m3fnuz", "e2m1"])
+def test_any_source_rounds_as_its_float64_does(source, target):
+    words = np.random.default_rng(0).integers(0, 1 << FORMATS[source].bits, (3, 37, 41))
+    x = mxemu.from_bits(np.where(FORMATS[source].is_nan(words), 0, words), source)
+    for view in (x, x.T, x[:, ::2].swapaxes(0, 1)):
+        expected = mxemu.cast(view.astype(np.float64, order="C"), target, saturate=True)
+        assert mxemu.cast(view, target, saturate=True).tobytes() == expected.tobytes()
 
 
 def test_fp32_and_tf32_round_once():

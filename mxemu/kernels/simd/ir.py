@@ -137,6 +137,8 @@ class Value:
 
     def any(self) -> "Value":
         """Whether some lane is true."""
+        if self.lanes == 1:
+            return self
         return self.function.call_named(f"llvm.vector.reduce.or.v{self.lanes}i1", BOOL, 1, self)
 
     def _pointer(self) -> "Value":

@@ -48,11 +48,9 @@ def decoder_source(reading: Reading, lanes: int) -> str:
     """A function (words, depth, panel) that fills a panel from words[k][lane]."""
     function, fmt = Function(3), reading.format
     words, depth, panel = function.arguments
-    word_type = INTEGERS[8 * fmt.word_dtype.itemsize]
     wild = Variable(function.constant(0, BOOL, lanes))
     for first in function.range(depth * lanes, lanes):
-        word = (words + first * word_type.size).load(word_type, lanes)
-        value = word.as_float() if fmt is FP64 else _decode(word.to(I32, signed=False), fmt)
+        value = load_values(words + first * fmt.word_dtype.itemsize, fmt, lanes)
         if reading.flush:
             value = where(abs(value) < 2.0**fmt.emin, 0, value)
         (panel + VALUES + first * value.type.size).store(value)
@@ -71,8 +69,11 @@ def decoder_source(reading: Reading, lanes: int) -> str:
     return function.source()
 
 
-def _decode(word: Value, fmt: Format) -> Value:
-    """The float32 of a word."""
+def load_values(address: Value, fmt: Format, lanes: int) -> Value:
+    """The words at an address, as float32; or as float64 if they are fp64."""
+    if fmt is FP64:
+        return address.load(F64, lanes)
+    word = address.load(INTEGERS[8 * fmt.word_dtype.itemsize], lanes).to(I32, signed=False)
     if fmt.exponent_bits == 8 and fmt.has_zero:
         return (word >> fmt.padding_bits << F32.fraction_bits - fmt.fraction_bits).as_float()
     magnitude = word & (1 << fmt.magnitude_bits) - 1
