@@ -16,7 +16,8 @@ _ARCHS = ("h100", "mi300x")
 _GROWTH = 4
 _ALLOWANCE = 300e6
 
-_FIRST_RESULT = "import mxemu; mxemu.mfma([[0.1, 0.2]], [[0.3], [0.4]], 0.5, 'bf16', 'h100')"
+# Integers are converted by a kernel that Numba caches, so this is the slower kind of first call.
+_FIRST_RESULT = "import mxemu; mxemu.mfma([[0.1, 0.2]], [[3], [4]], 0.5, 'bf16', 'h100')"
 
 # Loading and compiling the kernels counts as extra memory, and so does the result.
 _EXTRA_MEMORY = """

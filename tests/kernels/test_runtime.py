@@ -203,7 +203,11 @@ print({"numba", "numpy"} & set(sys.modules))
     assert python(script).endswith("set()")
 
 
-CAST = "import mxemu; print(mxemu.__file__, mxemu.cast(1.0625, 'e4m3', rounding='odd'), mxemu.dot([2], [3], 1, 'fp16', 'a100'))"
+# Integers, and rounding to odd, go through Numba.
+CAST = """
+import mxemu
+print(mxemu.__file__, mxemu.cast(1.0625, "e4m3", rounding="odd"), mxemu.dot([2], [3], 1, "fp16", "a100"))
+"""
 
 
 @pytest.fixture
