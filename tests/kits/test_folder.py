@@ -1,6 +1,7 @@
 """What goes into a kit's folder, and which names may."""
 
 import dataclasses
+import os
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from mxemu.probes import kits
 from mxemu.probes.kits.folder import source_files
 from mxemu.probes.kits.table import safe_name
 from mxemu.units.architectures import ARCHITECTURES
+from tests.kits.tools import program, run
 
 UNIT = mxemu.unit("mi300x", "bf16")
 AWKWARD = [
@@ -85,3 +87,10 @@ def test_one_existing_file_stops_them_all(tmp_path):
     with pytest.raises(InputError, match="--force"):
         kits.write_folder(tmp_path, {"first": b"1", "second": b"2"})
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"second": "mine"}
+
+
+def test_hipcc_is_told_to_build_for_amd_whatever_the_environment_says():
+    kits.write_folder(".", source_files([UNIT]))
+    environment = {**os.environ, "HIP_PLATFORM": "nvidia"}
+    done = run(program("make"), "-s", "COMPILER=printenv HIP_PLATFORM; true", "host.o", env=environment)
+    assert done.stdout == "amd\n"

@@ -39,6 +39,7 @@ _VENDORS = {
         "source": "kernels.cu",
         "flags": "$(foreach t,$(TARGETS),-gencode=arch=$(t:sm_%=compute_%),code=$(t))",
         "denormals": "--ftz=false",
+        "environment": "",
     },
     "AMD": {
         "compiler": "hipcc",
@@ -48,6 +49,7 @@ _VENDORS = {
         "source": "kernels.hip",
         "flags": "$(TARGETS:%=--offload-arch=%)",
         "denormals": "-fno-gpu-flush-denormals-to-zero",
+        "environment": "\n# Otherwise hipcc may call nvcc, if it finds one.\nexport HIP_PLATFORM = amd\n",
     },
 }
 # wgmma and block scales exist only on the "a" targets, and compilers have dropped gfx940 and gfx941.
