@@ -138,7 +138,7 @@ class Search:
     def _run_grid(
         self, problem: Problem, units: tuple[Unit, ...], plans: tuple[Plan, ...]
     ) -> Iterator[tuple[int, Array]]:
-        """Each plan's index and its words[unit, output]. Plans that differ in their merge share their chains."""
+        """Each plan's index and its words[unit, output]. Plans that differ in their merge share chains."""
         shared = runnable(plans[0], units[0], problem)
         operands = Words.of(problem, units[0], shared.input_rounding)
         terms = problem.terms_for(units[0]).rounded(working_format(units[0]))
