@@ -11,7 +11,7 @@ from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.suites import suite_cases
 from mxemu.units.architectures import all_units
 from mxemu.units.rules import FLUSH_SITES
-from tests.vectors.committed import read_sheet
+from tests.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import SHEETS
 
 
@@ -143,3 +143,11 @@ def test_random_cases_do_not_refute_an_exemption(units):
     for name, value, changed in changes(widest):
         if exemption(units, name, value):
             assert np.array_equal(emulate(changed, cases, path="general"), expected), (name, value)
+
+
+def test_the_manual_counts_the_changes():
+    exempt = [bool(exemption(us, name, value)) for us in KINDS.values() for name, value, _ in changes(us[0])]
+    page = " ".join(MANUAL.read_text(encoding="utf-8").split())
+    assert f"has {len(KINDS)} distinct pairs" in page
+    assert f"Of {len(exempt):,} changes, {exempt.count(False):,} alter" in page
+    assert f"the other {sum(exempt)}:" in page

@@ -8,6 +8,8 @@ import numpy as np
 from mxemu.probes.cases import Cases
 from tools.make_testvectors import FOLDER, SHEETS
 
+MANUAL = FOLDER.parent / "docs" / "vectors.md"
+
 
 @cache
 def _word(text, fmt):

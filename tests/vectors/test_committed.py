@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from mxemu.probes.cases import emulate
-from mxemu.probes.vectors import as_cases, targeted
+from mxemu.probes.vectors import FEATURES, as_cases, targeted
 from mxemu.reference.chain import dot
 from mxemu.units.architectures import all_units
-from tests.vectors.committed import read_sheet
+from tests.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import FOLDER, SHEETS, files
-from tools.open_questions import QUESTIONS
+from tools.open_questions import PROOFS, QUESTIONS
 from tools.worked_rules import chip_of
 
 EACH_SHEET = pytest.mark.parametrize("sheet", SHEETS)
@@ -19,7 +19,9 @@ ALL_QUESTIONS = [question for questions in QUESTIONS.values() for question in qu
 
 
 def test_the_folder_is_current_and_small():
-    committed = {path.name: path.read_text() for path in FOLDER.iterdir() if path.name != "README.md"}
+    committed = {
+        path.name: path.read_text(encoding="utf-8") for path in FOLDER.iterdir() if path.name != "README.md"
+    }
     generated = files()
     stale = [name for name in committed | generated if committed.get(name) != generated.get(name)]
     assert not stale, "run: python -m tools.make_testvectors"
@@ -70,3 +72,11 @@ def test_an_open_questions_vector_separates_the_model_from_its_rival(question):
 def test_the_text_explains_every_open_questions_vector():
     explained = {name for sheet in SHEETS for name in read_sheet(sheet)[0]}
     assert {question.vector for question in ALL_QUESTIONS} <= explained
+
+
+def test_the_manual_names_every_feature_and_counts_the_questions():
+    page = MANUAL.read_text(encoding="utf-8")
+    assert [name for name in FEATURES if f"`{name}`" not in page] == []
+    assert f"{len(ALL_QUESTIONS)} rows name a unit" in page
+    assert f"{len(PROOFS)} more say" in page
+    assert f"{len(SHEETS)} sets of formats" in page

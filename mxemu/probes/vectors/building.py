@@ -53,7 +53,7 @@ def _vector(draft: Draft, feature: Feature, signature: Signature, earlier: Colle
         scale_b=tuple(scale for _, scale in scales),
         outcomes=outcomes,
         needs={name: need for name, need in {**kept, **draft.needs}.items() if name in earlier and outcomes},
-        control=draft.control and f"{feature.name}/{draft.control.label}",
+        control=f"{feature.name}/{draft.control.label}" if draft.control else None,
     )
 
 

@@ -31,7 +31,7 @@ def _powers(space: Space, x: Fraction) -> tuple[Fraction, Fraction]:
 
 @feature(
     "product-normalisation",
-    "Products",
+    "Normalisation of products",
     NORMALISED,
     why="""1.5 * 1.5 X and its negative cancel beside a term on the accumulator's last bit, X / 2^n for the
     measured width n. The term comes back if the products keep the exponent of X. If 2.25 X is normalised
@@ -97,7 +97,7 @@ def zero_exponent(space: Space) -> Iterator[Draft]:
 
 @feature(
     "sum-normalisation",
-    "Partial sums",
+    "Normalisation of partial sums",
     NORMALISED,
     why="""X + X carries into the next binade before negative terms bring the sum back, and one more term sits
     on the accumulator's last bit, X / 2^n for the measured width n. It comes back if the carry only widens

@@ -195,7 +195,7 @@ def sum_bits(space: Space) -> Iterator[Draft]:
 
 @feature(
     "sum-bits-below",
-    "The same, when d falls below a power of two",
+    "Bits below c, when d loses a binade",
     WIDTHS,
     why="""As sum-bits under rounding to nearest, with a tie just below X. One more bit than there shows a cut
     made after the sum is normalised; the same number shows a cut made where the sum is aligned to c.""",

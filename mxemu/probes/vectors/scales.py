@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mxemu.formats import UE4M3
 from mxemu.probes.vectors.normalisation import ZERO_TERMS, beside_small_c
-from mxemu.probes.vectors.record import Claim, Draft, Factors, Match, either, feature, threshold
+from mxemu.probes.vectors.record import Claim, Draft, Factors, Match, Needs, either, feature, threshold
 from mxemu.probes.vectors.space import FP4_GROUP, Space
 from mxemu.probes.vectors.widths import step_beyond
 from mxemu.probes.vectors.words import ONE, ZERO, Word, two
@@ -87,7 +87,7 @@ def zero_group(space: Space) -> Iterator[Draft]:
 )
 def group_size(space: Space) -> Iterator[Draft]:
     x = space.large_c(36, 36)
-    needs = {
+    needs: Needs = {
         "c-bits": (35,),
         "rounding": ("rz",),
         "result-bits": (space.precision,),
