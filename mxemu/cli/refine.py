@@ -28,7 +28,7 @@ from mxemu.units.rules import FLUSH_SITES
 
 _ORIGINS = {
     "hardware": "The answers are labelled as measured on hardware.",
-    "model": "The answers are model output, and are no evidence about any hardware.",
+    "model": "The answers are model output or unlabelled, and are no evidence about any hardware.",
     "unknown": "The answers came from a function, whose origin is unknown.",
 }
 

@@ -40,7 +40,7 @@ class CallableDevice:
 
     def answer(self, signature: Signature, cases: Cases) -> Array:
         formats = signature.a_format, signature.b_format, signature.c_format
-        a, b, c = (words.view(fmt.dtype).copy() for words, fmt in zip(cases, formats, strict=False))
+        a, b, c = (words.view(fmt.dtype).copy() for words, fmt in zip(cases[:3], formats, strict=True))
         returned = self._function(a, b, c)
         d, result = as_array(returned, "the device's answer"), signature.d_format
         if d.dtype.newbyteorder("=") != result.dtype:

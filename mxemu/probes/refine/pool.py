@@ -60,4 +60,5 @@ class Pool:
             decisive = np.zeros(self.size, bool)
             decisive[picks] = by_case > 0
             self._order = self._order[np.argsort(~decisive[self._order], kind="stable")]
-        return by_model == 0
+        explains: Array = by_model == 0
+        return explains

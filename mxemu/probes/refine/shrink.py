@@ -49,7 +49,7 @@ def _variants(signature: Signature, line: Array) -> Iterator[Array]:
     formats = _formats(signature)
     for index in np.flatnonzero(line) if len(live) <= _MOST_BLOCKS else np.flatnonzero(line[-1:]) + 2 * k:
         for word in _simpler_words(int(line[index]), formats[index // k]):
-            yield _changed(line, [index], word)
+            yield _changed(line, [int(index)], word)
 
 
 def _simpler_words(word: int, fmt: Format) -> set[int]:
