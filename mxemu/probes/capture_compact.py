@@ -139,13 +139,14 @@ def read_compact(path: PathLike) -> CompactCapture:
 
 def _typed(value: Any, kind: type, what: str) -> Any:
     if not isinstance(value, kind):
-        names = {dict: "an object", list: "a list", str: "text"}
+        names: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
         raise InputError(f"{what} must be {names[kind]}, not {value!r:.40}")
     return value
 
 
 def _parse_listed(entry: Mapping[str, Any], fmt: Format) -> tuple[Array, Array]:
-    rows, words = [], []
+    rows: list[int] = []
+    words: list[int] = []
     for pair in _typed(entry.get("answers", ""), str, '"answers"').split():
         found = re.fullmatch(rf"([0-9]{{1,9}}):([0-9a-f]{{1,{fmt.bits // 4}}})", pair)
         if not found or int(found[1]) >= entry["cases"] or (rows and int(found[1]) <= rows[-1]):

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mxemu.errors import FileFormatError
 from mxemu.files import PathLike
 from mxemu.formats import Array
@@ -134,9 +136,8 @@ def _feature_tables(capture: Capture, answers: list[Array]) -> list[dict[str, Re
     incomplete = {vector.feature for vector, row in zip(vectors, rows, strict=True) if row is None}
     kept = [index for index, vector in enumerate(vectors) if vector.feature not in incomplete]
     usable = [vectors[index] for index in kept]
-    tables = [
-        feature_table(capture.signature, usable, [words[rows[index]] for index in kept]) for words in answers
-    ]
+    asked = np.array([rows[index] for index in kept], np.intp)
+    tables = [feature_table(capture.signature, usable, words[asked].tolist()) for words in answers]
     return [
         {
             name: row._replace(text="not captured") if name in incomplete else row

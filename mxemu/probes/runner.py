@@ -37,8 +37,8 @@ class Runner:
     def __init__(self, argv: Sequence[PathLike] | PathLike, *, timeout: float = 60.0) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 < timeout < math.inf:
             raise InputError(f"timeout is a positive number of seconds, not {timeout!r}")
-        self.argv = _command(argv)
-        self.timeout = float(timeout)
+        self.argv: tuple[str, ...] = _command(argv)
+        self.timeout: float = float(timeout)
         self.labels: Labels | None = None
         """What the runner says of itself, once it has answered."""
 

@@ -142,7 +142,8 @@ def _filled(template: str, **values: str) -> bytes:
 def _vectors(name: str, signature: Signature, model: Unit | None) -> dict[str, bytes]:
     vectors = _targeted(signature)
     cases = as_cases(vectors)
-    text = render(signature, vectors, model and {"model": emulate(model, cases)})
+    # For so few cases, compiling each unit's SIMD path would take far longer than it saves.
+    text = render(signature, vectors, {"model": emulate(model, cases, path="general")} if model else None)
     return {f"{name}.request": request_bytes(signature, cases), f"{name}.vectors.txt": text.encode()}
 
 
