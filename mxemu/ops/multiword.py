@@ -137,7 +137,7 @@ def _check_unit(chosen: Unit, words: object) -> None:
     if not isinstance(words, Integral) or isinstance(words, bool) or not 1 <= int(words) <= most:
         raise InputError(
             f"words must be an integer from 1 to {most} for {widest}, not {words!r}; "
-            f"{-(-_precision(FP32) // _precision(widest))} hold all the bits of an fp32"
+            f"all the bits of an fp32 fit in {-(-_precision(FP32) // _precision(widest))}"
         )
 
 

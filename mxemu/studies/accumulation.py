@@ -52,6 +52,15 @@ class Accumulation(Study[tuple[str, str, int]]):
     max_k: int = 1_000_000
     promote_every: int = 128
 
+    def __post_init__(self) -> None:
+        for target in self.targets:
+            for plan in self._plans(target.unit):
+                plan.check_for(target.unit)
+
+    def _plans(self, unit: mxemu.Unit) -> list[mxemu.Plan]:
+        promoted = [mxemu.Plan(promote_every=self.promote_every)] if unit.a_format.bits <= 8 else []
+        return [mxemu.Plan(), *promoted]
+
     def points(self) -> list[tuple[str, str, int]]:
         return list(product(self.fmts, self.distributions, log_steps(10, self.max_k, 2)))
 
@@ -66,9 +75,8 @@ class Accumulation(Study[tuple[str, str, int]]):
             # The same numbers for all, though CDNA3 has 8-bit formats of its own to round them to.
             if (own := target.unit.a_format) not in operands:
                 operands[own] = self._operands(distribution, k, own)
-            for every in (None, self.promote_every) if own.bits <= 8 else (None,):
-                rows.append(_row(target, distribution, every, *operands[own]))
-        return [*rows, _row(baseline(fmt), distribution, None, *next(iter(operands.values())))]
+            rows += [_row(target, distribution, plan, *operands[own]) for plan in self._plans(target.unit)]
+        return [*rows, _row(baseline(fmt), distribution, mxemu.Plan(), *next(iter(operands.values())))]
 
     def _operands(self, distribution: str, k: int, fmt: object) -> tuple[Array, Array, Array]:
         random, sample = np.random.default_rng([self.seed, k]), DISTRIBUTIONS[distribution]
@@ -103,7 +111,7 @@ class Accumulation(Study[tuple[str, str, int]]):
         return f"At K = {self.max_k:,}:", columns(where(rows, k=self.max_k), *names)
 
 
-def _row(target: Target, distribution: str, every: int | None, a: Array, b: Array, exact: Array) -> Row:
-    chain = f"promoted every {every}" if every else "one chain"
-    errors = accumulation_errors(a, b, exact, target.unit, mxemu.Plan(promote_every=every))
+def _row(target: Target, distribution: str, plan: mxemu.Plan, a: Array, b: Array, exact: Array) -> Row:
+    chain = f"promoted every {plan.promote_every}" if plan.promote_every else "one chain"
+    errors = accumulation_errors(a, b, exact, target.unit, plan)
     return {**labels(target), "distribution": distribution, "chain": chain, "k": len(b), **errors}

@@ -86,7 +86,9 @@ class Multiword(Study[tuple[str, int, int]]):
     def __post_init__(self) -> None:
         for target in self.targets:
             most = max(self._word_counts(target.fmt))
-            mxemu.multiword([[1]], [[1]], None, target.unit, words=most)
+            # Products with no outputs, to refuse bad settings before any point is saved.
+            for place in self.accumulate:
+                self._product(np.ones((0, 1)), np.ones((1, 0)), target.unit, most, place)
             if self.paper and most > 3:
                 raise InputError(f"the papers have matrices for 1, 2 and 3 words, not {most}")
         if self.paper and self.seed:
@@ -140,6 +142,8 @@ class Multiword(Study[tuple[str, int, int]]):
         )
 
     def panels(self, rows: list[Row]) -> list[list[Panel]]:
+        promoted = f",\npromoted every {self.promote_every}" if self.promote_every else ""
+        legend = {"inside": "sum inside the unit", "outside": f"sum outside{promoted}"}
         return [
             [
                 Panel(
@@ -149,7 +153,7 @@ class Multiword(Study[tuple[str, int, int]]):
                     y="error",
                     x_label="length K",
                     y_label="normwise error",
-                    variant=lambda row: row["accumulate"] and f"sum {row['accumulate']} the unit",
+                    variant=lambda row: legend.get(row["accumulate"], ""),
                 )
                 for words in self._word_counts(fmt)
             ]

@@ -139,7 +139,7 @@ def _set_scales(axes: Axes, panel: Panel, values: Array) -> None:
         axes.set_yscale("log")
         return
     # Logarithmic on both sides of zero, over three ticks each.
-    top = math.ceil(math.log10(sizes.max()))
+    top = math.floor(math.log10(3 * sizes.max()))
     stride = min(max(math.ceil((top - math.log10(np.quantile(sizes, 0.2))) / 3), 1), 3)
     ticks = [10.0 ** (top - stride * step) for step in range(3)]
     axes.set_yscale("symlog", linthresh=ticks[-1], linscale=stride)

@@ -89,6 +89,8 @@ def test_a_unit_file_brings_its_own_format(study, folder, tmp_path):
         ("accumulation --max-k 1e9", "not in the range"),
         ("accumulation --max-k 1.5e0", "not a valid integer"),
         ("accumulation --distribution normal,cauchy", "'cauchy' is not one of"),
+        ("accumulation --arch h100 --promote-every 48", "a multiple of K = 32"),
+        ("multiword --arch h100 --promote-every 48", "a multiple of K = 32"),
         ("multiword --fmt fp16 --words 5", "from 1 to 4"),
         ("multiword --paper --fmt bf16 --words 4", "1, 2 and 3 words"),
         ("multiword --paper --seed 1", "takes no seed"),

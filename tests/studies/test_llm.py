@@ -1,11 +1,15 @@
 """The llm study on a tiny random GPT-2 in a local folder."""
 
 import json
+import re
 import shutil
 
 import pytest
 
 import mxemu
+from mxemu.errors import InputError
+from mxemu.studies.llm import Llm
+from mxemu.studies.pretrained import locate
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -95,6 +99,19 @@ def test_a_cluster_changes_nothing(llm, folder, tmp_path, scheduler, figures):
     llm("--scheduler", scheduler, output=tmp_path / "dask")
     for name in ("results.csv", "settings.json", "report.html"):
         assert (tmp_path / "dask" / name).read_bytes() == (folder / name).read_bytes()
+
+
+def test_the_default_model_is_found_on_the_hub(study):
+    """Only its settings and tokenizer are fetched."""
+    try:
+        _, revision = locate(Llm.model)
+    except InputError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    assert re.fullmatch("[0-9a-f]{40}", revision)
+    assert (
+        "35 tokens of text and 1000 new ones exceed the model's 1024"
+        in study("llm --new-tokens 1000", status=2).stderr
+    )
 
 
 def test_changed_weights_are_another_setting(llm, tiny, tmp_path):
