@@ -18,10 +18,10 @@ from mxemu.bench.timing import Call
 from mxemu.testing import assert_bitwise
 
 MOST_RATIO, MOST_SECONDS = 1.5, 10
-REPEATS = 5
+REPEATS = 7
 MODEL, TOKENS = "distilbert/distilgpt2", 128
 
-UNITS = [("rtx4060", "e4m3"), ("h100", "e4m3"), ("h100", "bf16"), ("mi300x", "fp8"), ("mi300x", "bf16")]
+UNITS = [("rtx4060", "e4m3"), ("h100", "e4m3"), ("h100", "bf16"), ("mi300x", "fp8"), ("mi250x", "fp16")]
 ADA_SPLIT = partial(Plan.preset, "ada-fp8-split", merge="pairwise", promote_every=128)
 
 

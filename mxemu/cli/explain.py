@@ -95,11 +95,13 @@ def command(
     chips = [
         arch_or_unit(name) for text in archs for name in ([text] if os.path.isfile(text) else text.split(","))
     ]
-    choice = {"acc": format_names(acc), "instruction": instruction}
+    choice: dict[str, Any] = {"acc": format_names(acc), "instruction": instruction}
     units = [unit(chip, format_names(fmt), **choice) for chip in chips] if fmt else _given_units(chips)
 
     typed = {name: options.pop(name) for name in _EPILOGUE}
-    keywords = {name: _read(text, name, FP32, options) for name, text in typed.items() if text is not None}
+    keywords: dict[str, Any] = {
+        name: _read(text, name, FP32, options) for name, text in typed.items() if text is not None
+    }
     a, b, c = _read_operands(operands, units, options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConversionWarning)

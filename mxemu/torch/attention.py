@@ -52,7 +52,7 @@ def attention_backward(
 
     def by_key_head(x: Tensor) -> Tensor:
         """The rows of all query heads that share a key head, so that one product sums over them."""
-        return x.unflatten(-3, (key.shape[-3], -1)).flatten(-3, -2)
+        return torch.unflatten(x, -3, (key.shape[-3], -1)).flatten(-3, -2)
 
     return (
         chip.multiply(of_scores, _per_head(key, query), narrow, alpha=factor),

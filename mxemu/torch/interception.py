@@ -32,10 +32,10 @@ class _Operators(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, handler: Handler, owner: object = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.handler, self.owner = handler, owner
         self.results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self.first_node = torch.autograd._get_sequence_nr()
+        self.first_node = torch._C._autograd._get_sequence_nr()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):

@@ -140,7 +140,7 @@ class Plan:
         """For each split, the k that it takes, in order."""
         whole, short = divmod(k, self.tile)
         if not self._uses_tiles or k <= self.tile:
-            return [(Run(0, k),) if k else ()] + [()] * (self.splits - 1)
+            return [(Run(0, k),) if k and not split else () for split in range(self.splits)]
         offset = short if self.remainder == "first" else 0
         tiles = [Run(start, start + self.tile) for start in range(offset, whole * self.tile, self.tile)]
         if offset:

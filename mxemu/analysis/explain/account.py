@@ -105,7 +105,8 @@ def chain_account(problem: Problem, unit: Unit, *, strict: bool) -> Account:
     if problem.block_scales and unit.scaling:
         left, right = (x.view(np.uint8).reshape(-1) for x in problem.block_scales[:2])
         scale_words = {"scale_a": left, "scale_b": right}
-        scales = Scales(*(_values(x, unit.scaling.format) for x in (left, right)), unit.scaling.block)
+        fmt, block = unit.scaling
+        scales = Scales(_values(left, fmt), _values(right, fmt), block)
     word = dot(unit, words.a.flat, words.b.flat, c[0], trace=steps, **scale_words)
 
     pieces = [Piece(0, list(range(problem.shape.k)), steps)]
@@ -170,7 +171,7 @@ def _run_pieces(unit: Unit, words: Words, plan: Plan) -> Iterator[tuple[Piece, A
     for split, chain in enumerate(plan.chains(len(a) - 1)):
         ks = chain_ks(chain).tolist()
         length = plan.promote_every or max(len(ks), 1)
-        blocks = piece_blocks(chain, length, words.scales.block) if words.scales else []
+        blocks = piece_blocks(chain, length, words.scales.block) if words.scales else np.empty(0)
         for index, span in enumerate(spans(len(ks), length)):
             piece = Piece(split, ks[span], [])
             word = dot(unit, [a[k] for k in piece.ks], [b[k] for k in piece.ks], 0, trace=piece.steps)

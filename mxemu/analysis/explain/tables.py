@@ -127,22 +127,30 @@ def _conversions(account: Account, limit: int | None) -> Iterator[Table]:
         yield Table(title, [("operand", "given", "read as"), *rows[:limit], *more])
 
 
+class _Entry(NamedTuple):
+    label: str
+    value: Number
+    grid: int | None = None
+    cause: str = ""
+    lost: str = ""
+
+
 def _step(account: Account, number: int, piece: Piece, step: Step) -> Table:
     title = _step_title(account, number, piece, step)
     if not any(step.products) and all(x.before == x.after for x in step.changes):
         return Table(f"{title}: nothing is added or lost", [])
     changed = {change.label for change in step.changes}
     terms = [("c", step.c), *((f"p{step.first_k + i}", p) for i, p in enumerate(step.products))]
-    entries = [(label, x, None, "", "") for label, x in terms if x != 0 and label not in changed]
+    entries = [_Entry(label, x) for label, x in terms if x != 0 and label not in changed]
     for cause, label, before, after, grid in step.changes:
         lost = "" if after == before else decimal(after - before, 4, "+")
         # A sum that a rule only passes on, such as its one group, would repeat the row above.
-        if lost or not entries or before != entries[-1][1] or _TERM.fullmatch(label):
-            entries.append((label, before, grid, cause if lost else "", lost))
-    entries.append(("result", step.result, None, "", ""))
+        if lost or not entries or before != entries[-1].value or _TERM.fullmatch(label):
+            entries.append(_Entry(label, before, grid, cause if lost else "", lost))
+    entries.append(_Entry("result", step.result))
 
-    top = max((log2_floor(x) for _, x, *_ in entries if gmpy2.is_regular(x)), default=0)
-    grids = [grid for _, _, grid, *_ in entries if grid is not None]
+    top = max((log2_floor(x.value) for x in entries if gmpy2.is_regular(x.value)), default=0)
+    grids = [entry.grid for entry in entries if entry.grid is not None]
     width = account.unit.d_format.fraction_bits + _EXTRA_BITS
     bottom = max(min(grids, default=top) - _EXTRA_BITS, top - max(width, top - max(grids, default=top) + 8))
     rows = [

@@ -101,7 +101,7 @@ def identify(
     units = candidate_units(_listed(arch, "arch"), fmt, acc, instruction, out)
     units = _able(units, problem, strict)
     plans = _listed(plan, "plan")
-    candidates = []
+    candidates: list[Candidate] = []
     if plans is None and all(value is None for value in keywords.values()):
         candidates += _chain_candidates(problem, units, expected, out)
     if plans is None:

@@ -152,7 +152,7 @@ class Search:
         for span in spans(len(listed), max(_BATCH_WORDS // size, 1)):
             every_chain = (chain for chains, _ in listed[span] for chain in chains)
             partials = run_chains(units, operands, every_chain, shared.promote_every, self.threads)
-            merged = {}
+            merged: dict[int, Array] = {}
             for chains, members in listed[span]:
                 own = [partials[chain] for chain in chains]
                 merged |= {index: merge(plans[index], own.__getitem__) for index in members}

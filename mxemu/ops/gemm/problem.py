@@ -144,7 +144,9 @@ def _scale(x: Any, name: str, shape: ProductShape, matrix: Dimensions, meaning: 
 def _block_scales(scale_a: Any, scale_b: Any, block: Any, shape: ProductShape) -> Scales:
     """The scales with one row for each row of a, and one column for each column of b."""
     sizes = tuple(block) if isinstance(block, tuple | list) else ()
-    if len(sizes) != 3 or not all(isinstance(x, Integral) and x is not True and int(x) > 0 for x in sizes):
+    if len(sizes) != 3 or not all(
+        type(x) is not bool and isinstance(x, Integral) and int(x) > 0 for x in sizes
+    ):
         raise InputError(
             f"scale_block is three positive integers (m, n, k), as in (1, 128, 128), not {block!r}"
         )

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +79,7 @@ def accumulate(unit: Unit, words: Words, plan: Plan, threads: int | None) -> Arr
         return np.asarray(_run(unit, operands, threads)[0])
 
     # One split at a time, so that memory does not grow with their number.
-    return merge(plan, partial)
+    return merge(plan, partial, in_place=True)
 
 
 def run_chains(
@@ -101,18 +102,22 @@ def run_chains(
     return partials
 
 
-def merge(plan: Plan, partial: Callable[[int], Array]) -> Array:
-    """The sum of `partial(split)` over the splits, in the plan's order and formats."""
+def merge(plan: Plan, partial: Callable[[int], Array], *, in_place: bool = False) -> Array:
+    """The sum of `partial(split)` over the splits, in the plan's order and formats. `in_place` spoils them."""
     if plan.splits == 1:
         return partial(0)
-    total = None
+
+    def add(x: Array, y: Array) -> Array:
+        return np.asarray(np.add(x, y, out=x if in_place else None))
+
     with ieee_mode(), np.errstate(all="ignore"):
-        for first, *others in plan.merge_order():
-            slot = _through(partial(first), plan.partials)
-            for split in others:
-                slot = slot + _through(partial(split), plan.partials)
-            total = _through(slot if total is None else total + slot, plan.running_sum)
-    assert total is not None
+        slots = (
+            reduce(add, (_through(partial(split), plan.partials) for split in splits))
+            for splits in plan.merge_order()
+        )
+        total = _through(next(slots), plan.running_sum)
+        for slot in slots:
+            total = _through(add(total, slot), plan.running_sum)
     return total
 
 
@@ -156,7 +161,8 @@ def _stack(words: Words, chains: list[Chain], promote_every: int | None, instruc
         return np.broadcast_to(x, (*lead, rows, columns))
 
     promotion = None
-    if promote_every and depth:
+    # Promoting a chain's only piece could change a -0 or a NaN's bits, and the epilogue forgets both.
+    if promote_every and depth > (0 if words.scales else promote_every):
         length = min(promote_every, depth + -depth % instruction_k)
         count = -(-depth // length)
         left = right = [_ONE]
@@ -173,16 +179,17 @@ def _run(unit: Unit, operands: Operands, threads: int | None) -> Array:
     """The products from +0, in the working format."""
     start, result = (FP32, FP32) if operands.promotion else (unit.c_format, unit.d_format)
     shape = (*operands.a.shape[:-1], operands.b.shape[-1])
-    d = multiply(unit, operands, np.broadcast_to(np.zeros((), start.word_dtype), shape), threads=threads)
+    # The kernel copies a whole row of zeros faster than it repeats one.
+    zeros = np.broadcast_to(np.zeros(shape[-1], start.word_dtype), shape)
+    d = multiply(unit, operands, zeros, threads=threads)
     return d.view(result.dtype).astype(working_format(unit).dtype, copy=False)
 
 
 def _gathered(x: Array, chain: Chain, axis: int) -> Array:
     """The chain's k along the last axis of x, or the one before. One run gives a view."""
-    after = (slice(None),) * (-1 - axis)
     parts = []
     for start, stop, padding in chain or [(0, 0, 0)]:
-        parts.append(x[..., start:stop, *after])
+        parts.append(x[..., start:stop] if axis == -1 else x[..., start:stop, :])
         if padding:
             parts.append(np.zeros((*x.shape[:axis], padding, *x.shape[x.ndim + axis + 1 :]), x.dtype))
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
