@@ -103,7 +103,7 @@ def run_chains(
 
 
 def merge(plan: Plan, partial: Callable[[int], Array], *, in_place: bool = False) -> Array:
-    """The sum of `partial(split)` over the splits, in the plan's order and formats. `in_place` spoils them."""
+    """The sum of every `partial(split)`, in the plan's order and formats. `in_place` overwrites them."""
     if plan.splits == 1:
         return partial(0)
 
