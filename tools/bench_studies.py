@@ -30,9 +30,9 @@ def run(name: str, folder: Path) -> str:
 
 
 def save_small(figure: Path, target: Path) -> None:
-    """A palette takes a quarter of the bytes, and this method keeps white and the curves' colours."""
+    """With a palette, which takes a third of the bytes."""
     with Image.open(figure) as image:
-        image.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(target, optimize=True)
+        image.convert("RGB").quantize(256).save(target, optimize=True)
 
 
 if __name__ == "__main__":

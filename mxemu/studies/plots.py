@@ -47,7 +47,7 @@ _DASHES = ("-", "--", ":", "-.")
 _STYLE = {"font.size": 10, "axes.titlesize": 10.5, "axes.grid": True, "grid.color": "#e6e6e6"}
 _PANEL_INCHES = (3.9, 2.7)
 _MARKERS_PER_CURVE = 2
-_NOTE = "Curves that coincide take turns on top, and markers are staggered. A log axis leaves out zeros."
+_NOTE = "Curves that coincide take turns on top. Log axes leave out zeros, and signed ones are linear near 0."
 
 
 def as_png(title: str, grid: list[list[Panel]]) -> bytes:
