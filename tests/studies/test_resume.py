@@ -20,8 +20,8 @@ from mxemu.studies.solver import Solver
 from mxemu.studies.targets import choose_targets
 
 TINY = "stencil --arch h100 --fmt fp16 --stencil star --size 4 --iterations 2"
-# Large enough for BLAS to use threads if it may.
-SOLVER = "solver --arch mi300x --fmt tf32 --size 160 --block 128 --trials 2 --max-condition 1000"
+# At this size, unlike 160, OpenBLAS gives other bits on two threads than on one.
+SOLVER = "solver --arch mi300x --fmt tf32 --size 161 --block 128 --trials 2 --max-condition 1000"
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "study-v1"
 
 
@@ -31,7 +31,7 @@ def contents(folder):
 
 def solver_study():
     targets, _ = choose_targets(["mi300x"], ["tf32"], None, (), ())
-    return Solver(targets=tuple(targets), size=160, block=128, trials=2, max_condition=1000)
+    return Solver(targets=tuple(targets), size=161, block=128, trials=2, max_condition=1000)
 
 
 @pytest.fixture(scope="module")
