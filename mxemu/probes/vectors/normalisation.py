@@ -129,14 +129,16 @@ def sum_normalisation(space: Space) -> Iterator[Draft]:
 def carry_bits(space: Space) -> Iterator[Draft]:
     a_ulp, b_ulp = two(-space.a.fraction_bits), two(-space.b.fraction_bits)
     aligned: Needs = {"c-bits": range(2, ADDED_LAST), "product-normalisation": NORMALISED[:1]}
+    # No width holds a whole fp64 product.
+    whole_products = at_least(space.a.fraction_bits + space.b.fraction_bits + 1)
     for m in CARRIES[:-1]:
         count = 1 << m
         needs: Needs = {**aligned, **step_beyond(count - 1), "result-bits": at_least(3)}
         if m > 1:
             products = dict.fromkeys(range(count), Factors(THREE_HALVES, THREE_HALVES))
             yield Draft(count, products, ZERO, threshold(count * THREE_HALVES**2, m, CARRIES), needs)
-        if (c := 2 * count * (a_ulp + b_ulp)) < 2:
-            needs = {**needs, "product-bits": at_least(space.a.fraction_bits + space.b.fraction_bits + 1)}
+        if whole_products and (c := 2 * count * (a_ulp + b_ulp)) < 2:
+            needs = {**needs, "product-bits": whole_products}
             claims = [Claim(count * a_ulp * b_ulp, CARRIES[:m]), Claim(Match.ELSE, CARRIES[m:])]
             yield Draft(
                 f"{count}-full", dict.fromkeys(range(count), Factors(2 - a_ulp, 2 - b_ulp)), c, claims, needs
