@@ -1,4 +1,4 @@
-"""Count the vector instructions in each rule's inner loop, which bound its speed.
+"""Count the vector instructions in each rule's step, which bound its speed.
 
     python tools/count_instructions.py [--assembly] [PATTERN]
 
@@ -10,26 +10,25 @@ import re
 
 from mxemu.bench.speed import rows
 from mxemu.kernels import native
-from mxemu.kernels.simd.blocks import block_source
+from mxemu.kernels.simd.blocks import BlockCode
+from mxemu.kernels.simd.guard import has_guarded_form
 from mxemu.kernels.simd.program import chain_of
 
 AVX2 = native.Target("x86_64-unknown-linux-gnu", "znver3", "+f16c")
 REGISTER_LANES = 8
 ARITHMETIC = re.compile(r"\tv(?!mov|p?broadcast(ss|sd|d|q)\t[^%])")
-MULTIPLY = re.compile(r"\tv(mul|fmadd\d+)p")
-STORE = re.compile(r"\tvmov\w+\t%ymm\d+, \d*\(%r(?!sp)")
 
 
-def inner_loop(assembly):
-    """The first loop that multiplies and stores accumulators: the guarded form's, where there is one."""
-    lines = assembly.splitlines()
+def row_loops(chain):
+    """The assembly of the loops over rows: the guarded form's, where there is one."""
+    code = BlockCode(chain)
+    code.advance(guarded=has_guarded_form(chain.rule, chain.d_format))
+    lines = native.assembly(code.function.source(), AVX2).splitlines()
     labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
-    for end, line in enumerate(lines):
-        jump = re.match(r"\tj\w+\t(\S+)", line)
-        body = lines[labels[jump[1]] : end] if jump else []
-        if any(map(MULTIPLY.match, body)) and any(map(STORE.match, body)):
-            return body
-    raise ValueError("no loop multiplies")
+    jumps = ((re.match(r"\tj(?!mp)\w+\t(\S+)", line), end) for end, line in enumerate(lines))
+    loops = [set(range(labels[jump[1]], end)) for jump, end in jumps if jump and labels[jump[1]] < end]
+    inner = [loop for loop in loops if not any(other < loop for other in loops)]
+    return [lines[index] for index in sorted(set().union(*inner))]
 
 
 def main():
@@ -40,7 +39,7 @@ def main():
     for _, _, unit in rows():
         if re.search(options.pattern, str(unit)):
             chain = chain_of(unit, AVX2, paired=False)
-            loop = inner_loop(native.assembly(block_source(chain), AVX2))
+            loop = row_loops(chain)
             count = sum(bool(ARITHMETIC.match(line)) for line in loop)
             print(f"{count * REGISTER_LANES / (chain.lanes * chain.stride):5.1f}  {unit}")
             if options.assembly:

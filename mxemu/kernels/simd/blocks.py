@@ -1,7 +1,6 @@
 """A block is the accumulators of one panel of a by one panel of b, laid out [row][lane]."""
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 from mxemu.formats import FP64, Format
@@ -21,7 +20,7 @@ from mxemu.kernels.simd.ir import (
     where,
 )
 from mxemu.kernels.simd.panels import EXPONENTS, SCALES, TWIN_EXPONENTS, VALUES, WILD
-from mxemu.kernels.simd.steps import Factors, Step, factor_type
+from mxemu.kernels.simd.steps import Factors, Step, factor_type, go_on
 from mxemu.units.rules import LoweredRule, Rule
 
 
@@ -48,7 +47,7 @@ class Chain(NamedTuple):
 
 def block_source(chain: Chain) -> str:
     """A function (block, rows, a's panel, b's panel, depth, whether k starts at 0) that advances a block."""
-    code = _BlockCode(chain)
+    code = BlockCode(chain)
     least, tame = code.inspect()
     infinity = least.function.constant(math.inf, chain.carrier).bits()
     # Nothing changes a NaN. Within the guard nothing changes an Inf either, except a lowered sum,
@@ -64,7 +63,7 @@ def block_source(chain: Chain) -> str:
     return code.function.source()
 
 
-class _BlockCode:
+class BlockCode:
     def __init__(self, chain: Chain) -> None:
         self.chain, self.function = chain, Function(6)
         self.block, self.rows, self.a, self.b, self.depth, self.opens_chain = self.function.arguments
@@ -105,17 +104,20 @@ class _BlockCode:
         real, step = factor_type(chain.rule, chain.d_format, guarded), chain.rule.step
         # Rows are the inner loop, because a row's steps wait for each other and its neighbours' do not.
         for start in function.range(self.depth, chain.stride):
-            offsets = range(0, chain.stride, step)
-            columns = [self._factors(self.b, start + offset, None, real) for offset in offsets]
+            ks = [start + offset for offset in range(0, chain.stride, step)]
+            emins = [self._c_emin(k) for k in ks]
+            columns = [self._factors(self.b, k, None, real) for k in ks]
             if real != chain.carrier or chain.scale_block:
                 columns = [_read_now(factors, step) for factors in columns]
-            for row in function.range(self.rows):
-                c = self._row(row).load(chain.carrier, chain.lanes)
-                for offset, b in zip(offsets, columns, strict=True):
-                    a = self._factors(self.a, start + offset, None if chain.paired else row, real)
-                    code = Step(chain.rule, chain.d_format, guarded, chain.converts_half, a, b)
-                    c = code.result(c, self._c_emin(start + offset))
-                self._row(row).store(c)
+            rows = _Passes(self.rows, chain.lanes)
+            pause = go_on if chain.paired else rows.pause
+            c = self._row(rows.row).load(chain.carrier, chain.lanes)
+            for k, c_emin, b in zip(ks, emins, columns, strict=True):
+                a = self._factors(self.a, k, None if chain.paired else rows, real)
+                code = Step(chain.rule, chain.d_format, guarded, chain.converts_half, a, b, pause)
+                c = code.result(c, c_emin)
+            self._row(rows.row).store(c)
+            rows.close()
 
     def _c_emin(self, k: Value) -> Value | int:
         given, later = self.chain.c_format.emin, self.chain.d_format.emin
@@ -123,19 +125,18 @@ class _BlockCode:
             return given
         return where(k < self.opens_chain, self.function.constant(given, I32), later)
 
-    def _factors(self, panel: Value, start: Value, row: Value | None, real: Type) -> Factors:
-        """All of a panel's lanes from k = start on, or one row's scalars."""
+    def _factors(self, panel: Value, start: Value, rows: "_Passes | None", real: Type) -> Factors:
+        """All of a panel's lanes from k = start on, or the current row's scalars."""
         chain = self.chain
 
         def read(part: int, element: Type, first: Value, k: int = 0) -> Value:
-            index = first * chain.lanes if row is None else first * chain.lanes + row
+            index = first * chain.lanes if rows is None else first * chain.lanes + rows.row
             address = panel + index * element.size + (part + k * chain.lanes * element.size)
-            return address.load(element, chain.lanes if row is None else 1)
+            return address.load(element, chain.lanes if rows is None else 1)
 
         # Every k of a run lies in one scale block.
         run = math.gcd(chain.rule.step, chain.scale_block)
 
-        @cache
         def scale(part: int, element: Type, run_index: int) -> Value:
             return read(SCALES + part, element, (start + run_index * run) // chain.scale_block)
 
@@ -146,11 +147,42 @@ class _BlockCode:
         def exponent(k: int) -> Value:
             if chain.scale_block:
                 return read(EXPONENTS, I16, start, k) + scale(EXPONENTS, I16, k // run)
-            if row is None:
+            if rows is None:
                 return read(EXPONENTS, I16, start, k)
             return read(TWIN_EXPONENTS, I32, start, k).spread(chain.lanes // 2).split(I16)
 
         return Factors(value, exponent)
+
+
+class _Passes:
+    """A loop over a block's rows, which a long step cuts into several.
+
+    A processor overlaps only so many instructions, and a whole step is one chain of them. It can run
+    several rows' short passes at once.
+    """
+
+    def __init__(self, rows: Value, most_rows: int) -> None:
+        self._rows, self._most_rows = rows, most_rows
+        self._open()
+
+    def _open(self) -> None:
+        self._loop = self._rows.function.range(self._rows)
+        self.row = next(self._loop)
+
+    def close(self) -> None:
+        next(self._loop, None)
+
+    def pause(self, *values: Value) -> list[Value]:
+        sizes = [value.lanes * value.type.size for value in values]
+        arrays = [self._rows.function.stack_memory(self._most_rows * size) for size in sizes]
+        for value, size, array in zip(values, sizes, arrays, strict=True):
+            (array + self.row * size).store(value)
+        self.close()
+        self._open()
+        return [
+            (array + self.row * size).load(value.type, value.lanes)
+            for value, size, array in zip(values, sizes, arrays, strict=True)
+        ]
 
 
 def _read_now(factors: Factors, count: int) -> Factors:

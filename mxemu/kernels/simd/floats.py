@@ -2,7 +2,19 @@
 
 import math
 
-from mxemu.kernels.simd.ir import F32, I32, INTEGERS, Operand, Type, Value, intrinsic, maximum, minimum, where
+from mxemu.kernels.simd.ir import (
+    F32,
+    I32,
+    INTEGERS,
+    Operand,
+    Type,
+    Value,
+    Variable,
+    intrinsic,
+    maximum,
+    minimum,
+    where,
+)
 
 ABSENT = -5000
 """The exponent of a zero. Four of them add up within 16 bits, and one outweighs any three others."""
@@ -86,6 +98,14 @@ def round_to_odd(total: Value, error: Value) -> Value:
     word = total.bits()
     toward_zero = word - ((word ^ error.bits()) >> word.type.bits - 1)
     return where(error.equals(0), word, toward_zero | 1).as_float()
+
+
+def round_to_odd_if_inexact(total: Value, error: Value) -> Value:
+    """`round_to_odd` behind a branch, for sums that seldom have an error."""
+    result = Variable(total)
+    with total.function.when((~error.equals(0)).any()):
+        result.set(round_to_odd(total, error))
+    return result.get()
 
 
 def shorten(integer: Value, *, sticky: bool) -> Value:

@@ -256,6 +256,12 @@ class Function:
         self._slots.append(f"{name} = alloca {spelled_type}")
         return name
 
+    def stack_memory(self, size: int) -> Value:
+        """The address of so many bytes, aligned to a cache line."""
+        slot = self.stack_slot(f"[{size} x i8], align 64")
+        self._slots.append(f"{slot}.address = ptrtoint ptr {slot} to i64")
+        return Value(self, I64, 1, f"{slot}.address")
+
     def call_named(self, name: str, element: Type | None, lanes: int, *arguments: Value) -> Value:
         result = _spelled(element, lanes) if element else "void"
         types = ", ".join(_spelled(x.type, x.lanes) for x in arguments)

@@ -22,6 +22,7 @@ from mxemu.kernels.simd.floats import (
     round_normal,
     round_to_integer,
     round_to_odd,
+    round_to_odd_if_inexact,
     shorten,
     three_sum,
     two_sum,
@@ -51,6 +52,14 @@ _SPLITTER = 1.5 * 2.0**48
 _WIDE_EXPONENTS = (-300, 600)
 
 
+Pause = Callable[..., Sequence[Value]]
+"""Lets the other rows catch up. It takes the values that the step still needs, and gives them back."""
+
+
+def go_on(*values: Value) -> Sequence[Value]:
+    return values
+
+
 class Factors(NamedTuple):
     """One operand over a step. Reading each k only where it is used keeps registers free."""
 
@@ -73,8 +82,17 @@ class Step:
     """The step of a rule over given factors. Results and c are in the carrier's type."""
 
     def __init__(
-        self, rule: Rule, result: Format, guarded: bool, converts_half: bool, a: Factors, b: Factors
+        self,
+        rule: Rule,
+        result: Format,
+        guarded: bool,
+        converts_half: bool,
+        a: Factors,
+        b: Factors,
+        pause: Pause,
     ) -> None:
+        # A lowered sum's c waits outside its fused sums, so a pause in those would lose it.
+        self.pause = go_on if isinstance(rule, LoweredRule) else pause
         self.rule, self.format, self.guarded, self.a, self.b = rule, result, guarded, a, b
         self.converts_half = converts_half and result is FP16 and rule.overflow == "inf"
         self.in_range = guarded and result is not FP16
@@ -156,7 +174,9 @@ class Step:
         self, rule: FusedRule, terms: Iterable[Value], count: int, top: Value, c: Value, c_emin: Operand
     ) -> Value:
         top = maximum(maximum(top, self._exponent(c, c_emin)), max(rule.exponent_floor, self.lowest))
+        top, c = self.pause(top, c)
         total = self._aligned_sum(chain(terms, [c]), count + 1, top, rule.align_bits, rule.align_rounding)
+        total, top, c = self.pause(total, top, c)
         if total.type == I32:
             total = self._as_real(rule, total)
         if rule.carry_bits is not None:
@@ -199,13 +219,14 @@ class Step:
         def cut(total: Value, exponent: Value) -> Value:
             return round_to_integer(total.to(F64) * power_of_two(exponent, F64), rule.merge_rounding)
 
-        groups = []
-        for ks in filter(None, group_members(rule)):
-            top = maximum(self._top(ks), self.lowest)
-            products = map(self._product, ks)
-            groups.append(
-                (self._aligned_sum(products, len(ks), top, rule.align_bits, rule.align_rounding), top)
-            )
+        members = list(filter(None, group_members(rule)))
+        c, *tops = self.pause(c, *(maximum(self._top(ks), self.lowest) for ks in members))
+        sums = [
+            self._aligned_sum(map(self._product, ks), len(ks), top, rule.align_bits, rule.align_rounding)
+            for ks, top in zip(members, tops, strict=True)
+        ]
+        c, *held = self.pause(c, *sums, *tops)
+        groups = list(zip(held[: len(members)], held[len(members) :], strict=True))
         product_top = reduce(maximum, (top for _, top in groups))
         if len(groups) == 1 and rule.group_bits == rule.align_bits:
             product_sum = groups[0][0]
@@ -218,6 +239,7 @@ class Step:
         kept = c if rule.c_cutoff is None else where((c_exponent < top - rule.c_cutoff) & is_finite(c), 0, c)
         total = cut(product_sum, product_top - top + (rule.sum_bits - rule.group_bits))
         total = total + cut(kept, rule.c_bits - top) * 2.0 ** (rule.sum_bits - rule.c_bits)
+        total, top, c = self.pause(total, top, c)
         total = (total + 0.0) * power_of_two(top - rule.sum_bits, F64)
         normalised = self._cut(total, rule.normalised_bits, rule.merge_rounding)
         return self._keep_special(c, self._round(normalised, self.format.fraction_bits))
@@ -229,9 +251,9 @@ class Step:
             high, low = three_sum(*self._pair_sum(addend.like(0)), addend)
             total = high + low if real == F32 else round_to_odd(*two_sum(high, low))
         elif self.guarded:
-            high, low = self._split_sum(addend)
+            high, low, c = self.pause(*self._split_sum(addend), c)
             total = high + low
-            total = round_to_odd(total, low - (total - high))
+            total = round_to_odd_if_inexact(total, low - (total - high))
         else:
             total = round_to_odd(*two_sum(*three_sum(*two_sum(*self._split_sum(addend.like(0))), addend)))
         if not self.guarded:
