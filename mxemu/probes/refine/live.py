@@ -18,7 +18,7 @@ from mxemu.probes.refine.loop import EXAMPLES, Loop, NoModelError, Progress
 from mxemu.probes.refine.result import Fit
 from mxemu.probes.refine.shrink import keys, shrunk, sparsest
 from mxemu.probes.refine.space import Space
-from mxemu.probes.refine.stress import mutated, piled_cases, sparse_cases
+from mxemu.probes.refine.stress import mutated, piled_cases, sparse_cases, vanishing_cases
 from mxemu.probes.refine.trial import Answered
 from mxemu.tasks import run_tasks
 from mxemu.units.record import Unit
@@ -134,6 +134,7 @@ class LiveLoop(Loop):
         yield Cases.joined(
             [sparse_cases(signature, random, _BATCH // 2, 5), piled_cases(signature, random, _BATCH // 2)]
         )
+        yield vanishing_cases(signature, random)
 
     def _separate(self) -> bool:
         """Ask about cases on which the survivors disagree, and say whether any was found."""

@@ -9,6 +9,7 @@ from mxemu.formats import Array, Format
 from mxemu.probes.cases import Cases, Signature
 
 _WIDEST_GAP = 53
+_DRAWS_PER_BINADE = 24
 
 
 def sparse_cases(
@@ -69,6 +70,15 @@ def piled_cases(signature: Signature, random: Generator, count: int) -> Cases:
     cases.a[alone] = 0
     c = np.where(alone, _words(signature.c_format, random, exponents), cases.c)
     return Cases(np.where(piled, a, cases.a), np.where(piled, b, cases.b), c)
+
+
+def vanishing_cases(signature: Signature, random: Generator) -> Cases:
+    """Lone products in every binade where a floor or a width could make them vanish."""
+    a_format, b_format, k, c_format, d_format, _ = signature
+    exponents = np.repeat(d_format.emin - np.arange(2 * _WIDEST_GAP), _DRAWS_PER_BINADE)
+    a, b = (np.zeros((len(exponents), k), fmt.word_dtype) for fmt in (a_format, b_format))
+    a[:, -1], b[:, -1] = _factors(signature, random, exponents)
+    return Cases(a, b, np.zeros(len(exponents), c_format.word_dtype))
 
 
 def mutated(signature: Signature, random: Generator, parents: Cases, count: int) -> Cases:
