@@ -6,18 +6,25 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import mxemu
 from mxemu.bench.data import emulated
-from mxemu.bench.timing import Measurement, Settings, best_times, time_ratio
+from mxemu.bench.timing import Call, Measurement, Settings, best_times
+from mxemu.kernels.parallel import run_all
 from mxemu.tasks import available_cpus
 
 _ARCHS = ("h100", "mi300x")
 _GROWTH = 4
 _ALLOWANCE = 300e6
 
-# Integers are converted by a kernel that Numba caches, so this is the slower kind of first call.
-_FIRST_RESULT = "import mxemu; mxemu.mfma([[0.1, 0.2]], [[3], [4]], 0.5, 'bf16', 'h100')"
+_FIRST_RESULT = "import mxemu; mxemu.mfma([[0.125, 0.25]], [[3], [4]], 0.5, 'bf16', 'h100', strict={})"
+# A strict conversion runs in a kernel that Numba compiles and caches. An ordinary call has no cache.
+_FIRST_CALLS = (
+    ("first result", False, 2),
+    ("first result through Numba, cold cache", True, 8),
+    ("first result through Numba, warm cache", True, 2),
+)
 
 # Loading and compiling the kernels counts as extra memory, and so does the result.
 _EXTRA_MEMORY = """
@@ -40,8 +47,11 @@ def scaling(settings: Settings) -> Iterator[Measurement]:
         unit = mxemu.unit(arch, "bf16")
         single = emulated(unit, *cube)
         if available_cpus() > 1:
-            speed = time_ratio(single, emulated(unit, *cube, threads=2), repeats=2 * settings.repeats)
-            yield Measurement("speed on two threads", str(unit), speed, "x one thread", at_least=1.7)
+            calls = single, emulated(unit, *cube, threads=2), partial(_twice_at_once, single)
+            one, two, apart = best_times(*calls, repeats=10 * settings.repeats)
+            yield Measurement("speed on two threads", str(unit), one / two, "x one thread", at_least=1.7)
+            # This shows how much the machine gives: its CPUs may share a core.
+            yield Measurement("speed of two separate calls", str(unit), 2 * one / apart, "x one thread")
         (small,) = best_times(single, repeats=settings.repeats + 1)
         (large,) = best_times(emulated(unit, *larger), repeats=1)
         work = f"time per multiply-add at {larger[0]}^3"
@@ -50,19 +60,26 @@ def scaling(settings: Settings) -> Iterator[Measurement]:
 
 def process(settings: Settings) -> Iterator[Measurement]:
     with tempfile.TemporaryDirectory() as cache:
-        for state, limit in (("cold", 8), ("warm", 2)):
-            start = time.perf_counter()
-            _python(_FIRST_RESULT, NUMBA_CACHE_DIR=cache)
-            seconds = time.perf_counter() - start
-            yield Measurement(
-                f"first result, {state} cache", str(mxemu.unit("h100", "bf16")), seconds, "s", limit
-            )
+        for work, strict, limit in _FIRST_CALLS:
+            seconds = _seconds(_FIRST_RESULT.format(strict), NUMBA_CACHE_DIR=cache)
+            yield Measurement(work, str(mxemu.unit("h100", "bf16")), seconds, "s", limit)
+    yield Measurement("import ml_dtypes alone", "", _seconds("import ml_dtypes"), "s")
     if sys.platform == "linux":
         for arch, size in zip(_ARCHS, (_GROWTH * settings.size, settings.size), strict=True):
             bound = 4 * 3 * 4 * size**2 + _ALLOWANCE
             share = int(_python(_EXTRA_MEMORY, str(size), arch)) / bound
             unit = str(mxemu.unit(arch, "bf16"))
             yield Measurement(f"extra memory at {size}^3", unit, share, f"x {bound / 1e6:.0f} MB", 1)
+
+
+def _seconds(program: str, **environment: str) -> float:
+    start = time.perf_counter()
+    _python(program, **environment)
+    return time.perf_counter() - start
+
+
+def _twice_at_once(call: Call) -> None:
+    run_all(lambda *_: call(), range(2), 2)  # type: ignore[arg-type]
 
 
 def _python(program: str, *arguments: str, **environment: str) -> bytes:

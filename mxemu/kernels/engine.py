@@ -10,7 +10,6 @@ import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import FP16, Array
-from mxemu.kernels import general
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Operands, carrier_of, spans
 from mxemu.kernels.parallel import Checkpoint, run_all
@@ -85,7 +84,11 @@ def _work_spent(unit: Unit) -> list[int]:
 
 
 def _run_tiles(unit: Unit, whole: _Tile, vectorised: bool, threads: int | None) -> None:
-    run = simd.run if vectorised else general.run
+    if vectorised:
+        run = simd.run
+    else:
+        # This imports Numba, which the SIMD path does without.
+        from mxemu.kernels.general import run
     shares = whole.d.size * whole.operands.a.shape[-1] // (_WORTH_A_THREAD >> (0 if vectorised else 6))
     threads = min(threads or available_cpus(), 2 * shares) or 1
 

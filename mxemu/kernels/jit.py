@@ -7,7 +7,12 @@ from importlib.resources import files
 from typing import Any, TypeVar, cast
 
 from numba import njit
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
+
+from mxemu.kernels.native import fork_safe
+
+fork_safe(global_compiler_lock._lock)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,22 +1,24 @@
-"""From LLVM IR to a function that Python can call, for the processor that Numba targets."""
+"""From LLVM IR to a function that Python can call, for this processor."""
 
 import os
 from collections.abc import Callable
 from functools import cache
+from threading import RLock
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
-from numba.core import config
-from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
 
-if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of another thread's compilation would inherit this lock for ever.
-    os.register_at_fork(
-        before=global_compiler_lock._lock.acquire,
-        after_in_parent=global_compiler_lock._lock.release,
-        after_in_child=global_compiler_lock._lock._at_fork_reinit,
-    )
+
+def fork_safe(lock: Any) -> Any:
+    """Make a fork wait for a compiler's lock. A child forked while another thread held it would hang."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
+        )
+    return lock
+
+
+_COMPILING = fork_safe(RLock())
 
 
 class Target(NamedTuple):
@@ -28,11 +30,20 @@ class Target(NamedTuple):
 @cache
 def host() -> Target:
     """This processor, or the one named by NUMBA_CPU_NAME and NUMBA_CPU_FEATURES."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return Target(llvm.get_process_triple(), cpu, features)
+    with _COMPILING:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+        features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu.lower() == "generic" else _host_features())
+        return Target(llvm.get_process_triple(), cpu, features)
+
+
+def _host_features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:
+        # LLVM cannot list them on every system; the processor's name then implies them.
+        return ""
 
 
 def _optimised(source: str, target: Target) -> tuple[Any, Any]:
@@ -53,7 +64,7 @@ def _optimised(source: str, target: Target) -> tuple[Any, Any]:
 
 def compile_function(source: str, name: str, prototype: Any) -> Callable[..., Any]:
     """The function `name` of an IR module, as a ctypes function. Calling it releases the GIL."""
-    with global_compiler_lock:
+    with _COMPILING:
         engine = llvm.create_mcjit_compiler(*_optimised(source, host()))
         engine.finalize_object()
         function = prototype(engine.get_function_address(name))
@@ -63,7 +74,7 @@ def compile_function(source: str, name: str, prototype: Any) -> Callable[..., An
 
 def assembly(source: str, target: Target) -> str:
     """An IR module's assembly for any processor that this build of LLVM knows."""
-    with global_compiler_lock:
+    with _COMPILING:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         module, machine = _optimised(source, target)

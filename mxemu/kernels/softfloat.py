@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import leading_zeros
 
 from mxemu.formats import Format, Specials
 from mxemu.kernels.jit import helper
-from mxemu.units.rules import ROUNDINGS
+from mxemu.units.rules import CAST_ROUNDINGS
 
 Value = tuple[int, int, int]
 Record = Any
@@ -20,7 +20,7 @@ Record = Any
 NEGATIVE, INFINITE, NAN = 1, 2, 4
 NOT_FINITE = INFINITE | NAN
 
-MODES = (*ROUNDINGS, "odd", "stochastic")
+MODES = CAST_ROUNDINGS
 RNE, RNA, RZ, RU, RD, ODD, STOCHASTIC = (
     MODES.index(name) for name in ("rne", "rna", "rz", "ru", "rd", "odd", "stochastic")
 )

@@ -11,7 +11,6 @@ import numpy as np
 
 from mxemu.errors import ConversionWarning, InputError, InputTypeError
 from mxemu.formats import FP32, FP64, TF32, Array, Format, format_of_dtype
-from mxemu.kernels.convert import Event, convert
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.simd import casts
 from mxemu.ops.tensors import is_tensor, tensor_to_array
@@ -82,9 +81,13 @@ def round_to_words(
             words = round_to_words(distinct, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
             return np.broadcast_to(words, x.shape)
 
-    own = None if strict else format_of_dtype(x.dtype)
-    if own and (quick := casts.cast(x, own, fmt, rounding, saturate)) is not None:
+    floats = x.astype(np.float64) if _fits_float64(x) else x
+    own = None if strict else format_of_dtype(floats.dtype)
+    if own and (quick := casts.cast(floats, own, fmt, rounding, saturate)) is not None:
         return quick
+
+    # Numba takes longer to import than an ordinary first call does to run.
+    from mxemu.kernels.convert import Event, convert
 
     source_words, source, wide = _exactly(x.reshape(-1))
     words, events = convert(source_words, source, fmt, rounding, saturate=saturate, random=random, wide=wide)
@@ -112,6 +115,13 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def _fits_float64(x: Array) -> bool:
+    """Whether x holds integers, all of which a float64 holds exactly."""
+    if x.dtype.kind not in "iub":
+        return False
+    return x.itemsize < 8 or max(-int(x.min(initial=0)), int(x.max(initial=0))) <= 1 << 53
 
 
 def _exactly(flat: Array) -> tuple[Array, Format, tuple[Array, Array] | None]:

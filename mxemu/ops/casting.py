@@ -6,9 +6,9 @@ import numpy as np
 
 from mxemu.errors import InputError, InputTypeError, unknown_name
 from mxemu.formats import format_named, format_of_dtype
-from mxemu.kernels.softfloat import MODES
 from mxemu.ops.arrays import as_array, round_to_words
 from mxemu.ops.tensors import like_inputs
+from mxemu.units.rules import CAST_ROUNDINGS
 
 
 def cast(x: Any, fmt: object, *, rounding: str = "rne", saturate: bool = False, seed: Any = None) -> Any:
@@ -19,8 +19,8 @@ def cast(x: Any, fmt: object, *, rounding: str = "rne", saturate: bool = False, 
     the largest finite value instead, and so does Inf.
     """
     target = format_named(fmt)
-    if not isinstance(rounding, str) or rounding not in MODES:
-        raise unknown_name("rounding", rounding, MODES)
+    if not isinstance(rounding, str) or rounding not in CAST_ROUNDINGS:
+        raise unknown_name("rounding", rounding, CAST_ROUNDINGS)
     array = as_array(x, "x")
     if format_of_dtype(array.dtype) is target and not saturate:
         return like_inputs(array.copy(), x)

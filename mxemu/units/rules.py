@@ -15,6 +15,7 @@ import numpy as np
 from mxemu.errors import InputError, InputTypeError
 
 ROUNDINGS = ("rne", "rna", "rz", "ru", "rd")
+CAST_ROUNDINGS = (*ROUNDINGS, "odd", "stochastic")
 FLUSH_SITES = ("a", "b", "c", "products", "sums")
 MAX_STEP = 64
 

@@ -203,10 +203,21 @@ print({"numba", "numpy"} & set(sys.modules))
     assert python(script).endswith("set()")
 
 
-# Integers, and rounding to odd, go through Numba.
+@pytest.mark.parametrize("cpu", ["", "generic"])
+def test_an_ordinary_product_does_not_import_numba(cpu):
+    script = """
+import sys, mxemu
+print(*(mxemu.dot([0.5, 2], [3, 4], 1, "fp16", arch, acc=acc) for arch, acc in
+        [("h100", "fp16"), ("mi100", None), ("mi300x", None)]), "numba" in sys.modules)
+"""
+    assert python(script, NUMBA_CPU_NAME=cpu) == "10.5 10.5 10.5 False"
+
+
+# Strict conversions, and rounding to odd, go through Numba.
 CAST = """
 import mxemu
-print(mxemu.__file__, mxemu.cast(1.0625, "e4m3", rounding="odd"), mxemu.dot([2], [3], 1, "fp16", "a100"))
+product = mxemu.dot([2], [3], 1, "fp16", "a100", strict=True)
+print(mxemu.__file__, mxemu.cast(1.0625, "e4m3", rounding="odd"), product)
 """
 
 
