@@ -1,6 +1,5 @@
 """`mxemu compare`."""
 
-import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import click
 
 from mxemu.analysis.compare import Comparison, compare, seeded_operands
 from mxemu.cli.matrices import matrix_options
-from mxemu.cli.names import arch_or_unit, format_names
+from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
 from mxemu.dumps.containers import MissingArrayError
 from mxemu.dumps.matrices import load_matrix
@@ -70,9 +69,7 @@ def command(
     """
     if len(files) > 3 or (files and (shape is not None or seed is not None)):
         raise click.UsageError("give two or three files, or one that holds a and b, or --shape and --seed")
-    chips = [
-        arch_or_unit(name) for text in archs for name in ([text] if os.path.isfile(text) else text.split(","))
-    ]
+    chips = [arch_or_unit(name) for name in listed(archs)]
     formats = format_names(fmt) or next(
         ([u.a_format, u.b_format] for u in chips if isinstance(u, Unit)), None
     )

@@ -13,7 +13,7 @@ import numpy as np
 from mxemu.analysis.exact import as_float64
 from mxemu.analysis.explain import explain
 from mxemu.cli.matrices import matrix_options
-from mxemu.cli.names import arch_or_unit, format_names
+from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import json_option, plain, print_json
 from mxemu.dumps.containers import MissingArrayError
 from mxemu.dumps.matrices import load_matrix, split_name
@@ -92,9 +92,7 @@ def command(
         raise click.NoSuchOption(plain(stray[0]))
     if not 1 <= len(operands) <= 3:
         raise click.UsageError("give A, B and perhaps C, as in: mxemu explain 1,2^-24 1,1 --fmt bf16")
-    chips = [
-        arch_or_unit(name) for text in archs for name in ([text] if os.path.isfile(text) else text.split(","))
-    ]
+    chips = [arch_or_unit(name) for name in listed(archs)]
     choice: dict[str, Any] = {"acc": format_names(acc), "instruction": instruction}
     units = [unit(chip, format_names(fmt), **choice) for chip in chips] if fmt else _given_units(chips)
 

@@ -1,8 +1,9 @@
 """Names as they are typed on a command line."""
 
-from mxemu.errors import InputError
-from mxemu.units.architectures import architecture_named
-from mxemu.units.lookup import unit
+import os
+from collections.abc import Iterable
+
+from mxemu.units.lookup import chip_or_unit
 from mxemu.units.record import Unit
 
 
@@ -13,8 +14,10 @@ def format_names(text: str | None) -> str | list[str] | None:
 
 def arch_or_unit(text: str) -> str | Unit:
     """A GPU's name as it was given, or the unit in a file."""
-    try:
-        architecture_named(text)
-    except InputError:
-        return unit(text)
-    return text
+    found = chip_or_unit(text)
+    return found if isinstance(found, Unit) else text
+
+
+def listed(texts: Iterable[str]) -> list[str]:
+    """The values of an option that can be repeated or hold commas. A file's name stays whole."""
+    return [part for text in texts for part in ([text] if os.path.isfile(text) else text.split(","))]

@@ -1,6 +1,5 @@
 """`mxemu study`."""
 
-import os
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 import click
 
+from mxemu.cli.names import listed
 from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
@@ -43,8 +43,7 @@ def _list_option(*names: str, kind: Any = click.STRING, **attributes: Any) -> De
     """An option that can be repeated, or given a list with commas."""
 
     def split(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[Any, ...]:
-        parts = (part for text in texts for part in ([text] if os.path.isfile(text) else text.split(",")))
-        return tuple(dict.fromkeys(kind.convert(part.strip(), param, ctx) for part in parts))
+        return tuple(dict.fromkeys(kind.convert(part.strip(), param, ctx) for part in listed(texts)))
 
     return click.option(*names, multiple=True, callback=split, **attributes)
 

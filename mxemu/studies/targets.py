@@ -1,14 +1,11 @@
 """Which units a study runs on: every given architecture with every given format that it has."""
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mxemu.errors import InputError
 from mxemu.formats import format_named
-from mxemu.units.architectures import architecture_named
-from mxemu.units.loading import load_unit
-from mxemu.units.lookup import unit
+from mxemu.units.lookup import chip_or_unit, unit
 from mxemu.units.record import Unit
 
 BASELINE = "IEEE fp32"
@@ -35,7 +32,7 @@ def choose_targets(
     default_fmts: Sequence[str],
 ) -> tuple[list[Target], list[str]]:
     """The targets, and why any pair that the user named is left out. Each name must find some partner."""
-    chips = dict(map(_chip_or_unit, archs or default_archs))
+    chips = dict(map(_labelled, archs or default_archs))
     asked = list(dict.fromkeys(map(_format_label, fmts)))
     own = [_own_format(chip) for chip in chips.values() if isinstance(chip, Unit)]
     targets, missing = [], {}
@@ -53,17 +50,9 @@ def choose_targets(
     return targets, list(missing.values()) if archs and asked else []
 
 
-def _chip_or_unit(name: str) -> tuple[str, str | Unit]:
-    try:
-        return (architecture_named(name).name,) * 2
-    except InputError:
-        if not names_a_file(name):
-            raise
-    return name, load_unit(name)
-
-
-def names_a_file(name: str) -> bool:
-    return name.lower().endswith(".json") or os.path.isfile(name)
+def _labelled(name: str) -> tuple[str, str | Unit]:
+    found = chip_or_unit(name)
+    return (name, found) if isinstance(found, Unit) else (found.name, found.name)
 
 
 def _format_label(name: str) -> str:

@@ -1,6 +1,5 @@
 """The emulated GPU: which unit and plan a product of tensors gets."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from mxemu.errors import InputError
 from mxemu.formats import BF16, FP16, FP32, TF32, Format, format_named
 from mxemu.ops.arrays import checked_threads
 from mxemu.ops.gemm import gemm
-from mxemu.units.architectures import ARCHITECTURES, architecture_named
-from mxemu.units.lookup import ArchLike, unit
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.lookup import ArchLike, chip_or_unit, unit
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.record import Unit
 
@@ -30,7 +29,8 @@ class Chip:
         instruction: str | None,
         threads: int | None,
     ) -> None:
-        self.arch = _resolved(arch)
+        found = chip_or_unit(arch)
+        self.arch = found if isinstance(found, Unit) else found.name
         self.instruction, self.threads = instruction, checked_threads(threads)
         known = ARCHITECTURES.get(self.arch if isinstance(self.arch, str) else self.arch.arch)
         self.nvidia = known is not None and known.vendor == "NVIDIA"
@@ -103,11 +103,3 @@ class Chip:
             else:
                 return
         raise refusals[0]
-
-
-def _resolved(arch: ArchLike) -> str | Unit:
-    """An architecture's name, or the one unit that is to run everything."""
-    with suppress(InputError):
-        if isinstance(arch, str):
-            return architecture_named(arch).name
-    return unit(arch)

@@ -69,6 +69,11 @@ def format_pair(names: object, eight_bit: Pair | None = None) -> Pair:
     return format_named(names[0], eight_bit), format_named(names[1], eight_bit)
 
 
+def chip_or_unit(arch: ArchLike) -> Architecture | Unit:
+    """The architecture that a name stands for, or the one unit that was given or is in a file."""
+    return architecture_named(arch) if isinstance(arch, str) and not names_a_file(arch) else unit(arch)
+
+
 def names_a_file(name: str) -> bool:
     try:
         architecture_named(name)

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 
 from mxemu.errors import InputError
 from mxemu.formats import BF16, FP16, FP32, TF32, Format
-from mxemu.units.architectures import ARCHITECTURES, Architecture, architecture_named
-from mxemu.units.lookup import ArchLike, format_pair, unit
+from mxemu.units.architectures import ARCHITECTURES, Architecture
+from mxemu.units.lookup import ArchLike, chip_or_unit, format_pair, unit
 from mxemu.units.plan import ASSIGNMENTS, MERGES, Chain, Plan, chain_length
 from mxemu.units.record import Unit
 
@@ -26,9 +25,9 @@ def candidate_units(
     accumulators = [acc] if acc is not None else [None, FP16] if out is FP16 else [None]
     units, refusals = [], []
     for arch in ARCHITECTURES if archs is None else archs:
-        chip = _chip(arch)
-        if chip is None:
-            units.append(unit(arch, fmt, acc=acc, instruction=instruction))
+        chip = chip_or_unit(arch)
+        if isinstance(chip, Unit):
+            units.append(unit(chip, fmt, acc=acc, instruction=instruction))
             continue
         for inputs, accumulator in product(_input_formats(fmt, chip), accumulators):
             try:
@@ -92,13 +91,6 @@ def _arithmetic(plan: Plan, chains: list[Chain]) -> Hashable:
         slots[:2] = sorted(slots[:2], key=min)
     promotes = plan.promote_every and plan.promote_every < max(map(chain_length, chains))
     return tuple(slots), plan.promote_every if promotes else None, plan.partials, plan.running_sum
-
-
-def _chip(arch: ArchLike) -> Architecture | None:
-    """None for a unit, a unit file, or a name that `unit` will refuse."""
-    with suppress(InputError):
-        return architecture_named(arch) if isinstance(arch, str) else None
-    return None
 
 
 def _input_formats(fmt: object, chip: Architecture) -> list[tuple[Format, Format]]:
