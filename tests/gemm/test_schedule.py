@@ -83,7 +83,7 @@ def random_plan(random):
 @pytest.mark.parametrize("unit", UNITS, ids=str)
 def test_random_plans_equal_the_slow_model(unit):
     random = np.random.default_rng(UNITS.index(unit))
-    for seed, k in enumerate([0, 1, 31, 64, 65, *random.integers(66, 400, 7)]):
+    for seed, k in enumerate([0, 1, 31, 64, 65, *random.integers(66, 400, 9)]):
         a, b = operands(unit.a_format, 2, k, 2, seed)
         plan = random_plan(random)
         assert_bitwise(gemm(a, b, None, unit, plan=plan), slow_gemm(a, b, unit, plan))

@@ -54,6 +54,7 @@ def test_threads_change_nothing(study, folder, figures, undisturbed):
         "accumulation --arch mi300x --fmt fp8 --distribution normal --max-k 200",
         "multiword --arch h100 --fmt tf32 --words 2 --max-k 33",
         TINY,
+        SOLVER,
     ],
     ids=lambda words: words.split()[0],
 )

@@ -55,11 +55,10 @@ def test_every_other_unit_has_the_rule_of_one_that_has_a_column():
 
 @EACH_SHEET
 def test_the_simd_path_and_the_reference_give_the_committed_answers(sheet):
-    """The reference is slow, so the columns take turns at the vectors."""
     names, cases, answers = read_sheet(sheet)
-    for turn, (unit, expected) in enumerate(answers.items()):
+    for unit, expected in answers.items():
         assert [names[row] for row in np.flatnonzero(emulate(unit, cases) != expected)] == [], unit
-        for row in range(turn, len(names), len(answers)):
+        for row in range(len(names)):
             a, b, c, scale_a, scale_b = (() if x is None else x.tolist() for x in cases.select(row))
             assert dot(unit, a, b, c, scale_a=scale_a, scale_b=scale_b) == expected[row], (names[row], unit)
 
