@@ -4,13 +4,11 @@ python tools/bench_studies.py [NAME ...] [--figures docs/figures]
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from command_cost import HEADINGS, cost_of
 from PIL import Image
 
 RUNS = {name: name for name in ("accumulation", "multiword", "solver", "stencil", "llm")}
@@ -18,15 +16,10 @@ RUNS["readme"] = "accumulation --arch mi250x,mi300x,a100,h100,b200 --distributio
 
 
 def run(name: str, folder: Path) -> str:
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "mxemu", "study", *RUNS[name].split(), "-o", str(folder)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    cost = cost_of(["study", *RUNS[name].split(), "-o", str(folder)])
+    if cost.failed:
         sys.exit(f"the {name} study failed")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    cpu = usage.ru_utime + usage.ru_stime
-    return f"{name:<14}{time.perf_counter() - start:8.0f}{cpu:8.0f}{peak / 1e6:9.0f}"
+    return f"{name:<14}{cost}"
 
 
 def save_small(figure: Path, target: Path) -> None:
@@ -42,7 +35,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in RUNS]:
         parser.error(f"no run is called {unknown[0]}; choose from {', '.join(RUNS)}")
-    print(f"{'study':<14}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
+    print(f"{'study':<14}{HEADINGS}")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             print(run(name, Path(folder)), flush=True)
