@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from numbers import Integral
 from types import ModuleType
 
 
@@ -37,6 +38,12 @@ def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") 
     advice = hint or f"choose from {', '.join(by_folded.values())}"
     aside = f" (near: {', '.join(near)})" if near else ""
     return InputError(f"unknown {kind} {name!r}{aside}; {advice}")
+
+
+def checked_count(name: str, value: object, least: int, most: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -73,13 +72,11 @@ def process(settings: Settings) -> Iterator[Measurement]:
 
 
 def _seconds(program: str, **environment: str) -> float:
-    start = time.perf_counter()
-    _python(program, **environment)
-    return time.perf_counter() - start
+    return best_times(partial(_python, program, **environment), repeats=1)[0]
 
 
 def _twice_at_once(call: Call) -> None:
-    run_all(lambda *_: call(), range(2), 2)  # type: ignore[arg-type]
+    run_all(lambda task, _: task(), [call, call], 2)
 
 
 def _python(program: str, *arguments: str, **environment: str) -> bytes:

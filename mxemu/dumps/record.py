@@ -72,6 +72,13 @@ class Labels:
         """The catalogue's unit for these results."""
         return self.unit_on(self.arch, self.instruction or None)
 
+    def counterpart_on(self, chip: str) -> Unit:
+        """Another chip's unit: through the same instruction if it has that, and otherwise its default."""
+        try:
+            return self.unit_on(chip, self.instruction or None)
+        except InputError:
+            return self.unit_on(chip, None)
+
     def unit_on(self, arch: str | Unit, instruction: str | None) -> Unit:
         """Another chip's or instruction's unit for the same formats."""
         scale, block = self.scaling or (None, None)

@@ -34,10 +34,7 @@ class Model:
         if self.arch is None or isinstance(self.arch, Unit) or self.instruction:
             own = labels.instruction if self.arch is None else None
             return labels.unit_on(self.arch or labels.arch, self.instruction or own or None)
-        try:
-            return labels.unit_on(self.arch, labels.instruction or None)
-        except InputError:
-            return labels.unit_on(self.arch, None)
+        return labels.counterpart_on(self.arch)
 
 
 @dataclass

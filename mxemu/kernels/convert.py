@@ -8,7 +8,6 @@ from mxemu.formats import Array, Format
 from mxemu.kernels.jit import helper, kernel
 from mxemu.kernels.softfloat import (
     INFINITE,
-    MODES,
     NAN,
     NEGATIVE,
     ODD,
@@ -25,6 +24,7 @@ from mxemu.kernels.softfloat import (
     shift_right,
     word_of,
 )
+from mxemu.units.rules import CAST_ROUNDINGS
 
 _CHUNK = 1 << 16
 _NOISE_BITS = 62
@@ -67,7 +67,7 @@ def convert(
         events = np.empty(chunk.size, np.uint8)
         noise = unused if random is None else random.integers(1 << _NOISE_BITS, size=chunk.size)
         significands, lsbs = (unused, unused) if wide is None else (wide[0][part], wide[1][part])
-        mode = MODES.index(rounding)
+        mode = CAST_ROUNDINGS.index(rounding)
         seen = _convert(
             chunk, significands, lsbs, layout(source), layout(target), mode, saturate, noise, events
         )

@@ -10,10 +10,18 @@ from mxemu.formats import FP16, FP32, UE8M0, Array
 from mxemu.kernels.chains import TERM, chain_tile, decode_operand
 from mxemu.kernels.operands import Operands, carrier_nan, carrier_of, spans
 from mxemu.kernels.parallel import Checkpoint
-from mxemu.kernels.softfloat import MODES, Record, as_record, layout
+from mxemu.kernels.softfloat import Record, as_record, layout
 from mxemu.kernels.steps import LIMBS
 from mxemu.units.record import Shape, Unit
-from mxemu.units.rules import FAMILIES, FLUSH_SITES, MAX_STEP, FmaRule, GroupedRule, LoweredRule
+from mxemu.units.rules import (
+    CAST_ROUNDINGS,
+    FAMILIES,
+    FLUSH_SITES,
+    MAX_STEP,
+    FmaRule,
+    GroupedRule,
+    LoweredRule,
+)
 
 # One call decodes about this many factors and stays in the cache; with the tile's edge it also
 # bounds the time until Ctrl-C is seen.
@@ -55,7 +63,7 @@ def parameters(unit: Unit) -> Parameters:
     record = as_record(
         family=list(FAMILIES).index(rule.family),
         **{name: fields.get(name) or 0 for name in _NUMBER_FIELDS},
-        **{name: MODES.index(fields.get(name, "rz")) for name in _ROUNDING_FIELDS},
+        **{name: CAST_ROUNDINGS.index(fields.get(name, "rz")) for name in _ROUNDING_FIELDS},
         **{f"flush_{site}": site in rule.flush for site in FLUSH_SITES},
         # The pairwise rule flushes a product only after rounding it.
         checks_products=bool(per_product) and rule.family != "pairwise",

@@ -14,7 +14,7 @@ class _Cancelled(Exception):
     """Another thread failed, or the user pressed Ctrl-C."""
 
 
-def run_all(work: Callable[[Task, Checkpoint], None], tasks: Iterable[Task], threads: int) -> None:
+def run_all(work: Callable[[Task, Checkpoint], object], tasks: Iterable[Task], threads: int) -> None:
     """Run `work` on every task, on the calling thread and `threads - 1` others.
 
     `work` calls its second argument now and then, which raises once the call has been abandoned.

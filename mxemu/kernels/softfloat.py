@@ -20,9 +20,8 @@ Record = Any
 NEGATIVE, INFINITE, NAN = 1, 2, 4
 NOT_FINITE = INFINITE | NAN
 
-MODES = CAST_ROUNDINGS
 RNE, RNA, RZ, RU, RD, ODD, STOCHASTIC = (
-    MODES.index(name) for name in ("rne", "rna", "rz", "ru", "rd", "odd", "stochastic")
+    CAST_ROUNDINGS.index(name) for name in ("rne", "rna", "rz", "ru", "rd", "odd", "stochastic")
 )
 
 

@@ -81,10 +81,11 @@ def round_to_words(
             words = round_to_words(distinct, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
             return np.broadcast_to(words, x.shape)
 
-    floats = x.astype(np.float64) if _fits_float64(x) else x
-    own = None if strict else format_of_dtype(floats.dtype)
-    if own and (quick := casts.cast(floats, own, fmt, rounding, saturate)) is not None:
-        return quick
+    if not strict:
+        floats = x.astype(np.float64) if _fits_float64(x) else x
+        own = format_of_dtype(floats.dtype)
+        if own and (quick := casts.cast(floats, own, fmt, rounding, saturate)) is not None:
+            return quick
 
     # Numba takes longer to import than an ordinary first call does to run.
     from mxemu.kernels.convert import Event, convert

@@ -1,6 +1,5 @@
 """A capture against a model, one part at a time: part 0 is the targeted vectors, part n + 1 chunk n."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,11 +85,7 @@ def model_for(
         except InputError:
             return None
     chip = architecture_named(arch or labels.arch).name
-    if instruction is None and labels.instruction:
-        # The capture's own instruction, if this chip has it.
-        with suppress(InputError):
-            return labels.unit_on(chip, labels.instruction)
-    return labels.unit_on(chip, instruction)
+    return labels.counterpart_on(chip) if instruction is None else labels.unit_on(chip, instruction)
 
 
 def result_labels(capture: Capture) -> Labels:

@@ -13,11 +13,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from mxemu.errors import FileFormatError, InputError, MxemuError
+from mxemu.errors import FileFormatError, InputError, MxemuError, checked_count
 from mxemu.files import PathLike, envelope, open_envelope, write_atomically
 from mxemu.formats import UE4M3, UE8M0, Array, Format, format_named
 from mxemu.probes.cases import Cases, Signature
-from mxemu.probes.suites import MAX_CASES, columns, whole_number
+from mxemu.probes.suites import MAX_CASES, columns
 from mxemu.units.record import Scaling, Shape, Unit
 from mxemu.units.rules import FmaRule
 
@@ -106,7 +106,7 @@ def parse_digest(fields: Mapping[str, Any], name: str) -> str:
 
 
 def parse_count(fields: Mapping[str, Any], name: str = "cases", largest: int = MAX_CASES) -> int:
-    return whole_number(f'"{name}"', fields.get(name), largest)
+    return checked_count(f'"{name}"', fields.get(name), 0, largest)
 
 
 def json_line(fields: Mapping[str, Any]) -> bytes:

@@ -3,11 +3,9 @@
 Case n of a suite is case n // 9 of family n % 9, so any stretch of a suite holds every family.
 """
 
-from numbers import Integral
-
 import numpy as np
 
-from mxemu.errors import InputError, unknown_name
+from mxemu.errors import checked_count, unknown_name
 from mxemu.formats import UE8M0, Format
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.suites_generator import Codes, Spec, generate
@@ -24,20 +22,20 @@ _SCRATCH_WORDS = 1 << 16
 def suite_chunk(signature: Signature, seed: int, index: int, count: int = CHUNK_CASES) -> Cases:
     """The first `count` cases of one chunk."""
     return suite_cases(
-        signature, seed, whole_number("a chunk's index", index, MAX_CASES) * CHUNK_CASES, count
+        signature, seed, checked_count("a chunk's index", index, 0, MAX_CASES) * CHUNK_CASES, count
     )
 
 
 def suite_cases(signature: Signature, seed: int, start: int, count: int) -> Cases:
     """Any stretch of the suite."""
-    return _generated(signature, seed, whole_number("start", start, MAX_CASES), 1, count)
+    return _generated(signature, seed, checked_count("start", start, 0, MAX_CASES), 1, count)
 
 
 def family_cases(signature: Signature, family: str, seed: int, start: int, count: int) -> Cases:
     """Cases start, start + 1, ... of one family."""
     if family not in FAMILIES:
         raise unknown_name("suite family", family, FAMILIES)
-    first = whole_number("start", start, MAX_CASES) * len(FAMILIES) + FAMILIES.index(family)
+    first = checked_count("start", start, 0, MAX_CASES) * len(FAMILIES) + FAMILIES.index(family)
     return _generated(signature, seed, first, len(FAMILIES), count)
 
 
@@ -51,14 +49,8 @@ def chunk_sizes(cases: int) -> list[int]:
 
 
 def check_suite(cases: int, seed: int) -> None:
-    whole_number("the number of cases", cases, MAX_CASES)
-    whole_number("the seed", seed, MAX_SEED)
-
-
-def whole_number(name: str, value: object, largest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) <= largest:
-        raise InputError(f"{name} must be an integer from 0 to {largest}, not {value!r}")
-    return int(value)
+    checked_count("the number of cases", cases, 0, MAX_CASES)
+    checked_count("the seed", seed, 0, MAX_SEED)
 
 
 def scale_count(signature: Signature) -> int:

@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from mxemu.errors import FileFormatError, InputError, InputTypeError, MxemuError, unknown_name
+from mxemu.errors import FileFormatError, InputError, InputTypeError, MxemuError, checked_count, unknown_name
 from mxemu.files import PathLike, read_document, write_document
 from mxemu.formats import BF16, FP16, FP32, FP64, format_named
 from mxemu.units.record import Unit
@@ -239,12 +238,6 @@ def _joined(tiles: list[Run]) -> Chain:
         else:
             runs.append(run)
     return tuple(runs)
-
-
-def checked_count(name: str, value: Any, least: int, most: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
-        raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
-    return int(value)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from mxemu.analysis.identify.search import Candidate, Search
 from mxemu.analysis.identify.space import alike, candidate_plans, candidate_units, chains_of
-from mxemu.errors import InputError
+from mxemu.errors import InputError, checked_count
 from mxemu.formats import BF16, FP16, FP32, FP64, TF32, Array, Format, format_named, format_of_dtype
 from mxemu.ops.arrays import as_array, checked_threads, operand_words
 from mxemu.ops.gemm.problem import Problem, problem_of
 from mxemu.ops.gemm.schedule import Words, piece_blocks, runnable
 from mxemu.units.lookup import ArchLike
-from mxemu.units.plan import INPUT_ROUNDINGS, MAX_SPLITS, Plan, checked_count, checked_plan
+from mxemu.units.plan import INPUT_ROUNDINGS, MAX_SPLITS, Plan, checked_plan
 from mxemu.units.record import Unit
 
 _NEAREST = 5

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
-from mxemu.errors import InputError, InputTypeError
+from mxemu.errors import InputError, InputTypeError, checked_count
 from mxemu.files import PathLike
 from mxemu.formats import FP32, FP64
 from mxemu.probes import suites
@@ -57,7 +56,7 @@ def refine(
     unit.json and report.json; `force` discards what it holds. Suite chunks are computed by `workers`
     threads or on a Dask `scheduler`. `progress` is called with the cases done and the total.
     """
-    cases, seed = _positive("cases", cases, MAX_CASES), suites.whole_number("seed", seed, suites.MAX_SEED)
+    cases, seed = checked_count("cases", cases, 1, MAX_CASES), checked_count("seed", seed, 0, suites.MAX_SEED)
     if workdir is not None and not isinstance(workdir, str | os.PathLike):
         raise InputTypeError(f"workdir is the path of a folder, not {workdir!r}")
     if progress is not None and not callable(progress):
@@ -79,12 +78,6 @@ def refine(
     return fit
 
 
-def _positive(name: str, value: object, largest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= largest:
-        raise InputError(f"{name} must be an integer from 1 to {largest}, not {value!r}")
-    return int(value)
-
-
 def _live_source(
     device: object, fmt: object, k: int | None, acc: object
 ) -> tuple[CallableDevice | Runner | EmulatedRunner, Signature]:
@@ -93,7 +86,7 @@ def _live_source(
             raise InputError(_SCALED)
         signature = Signature.of(unit(device, fmt, acc=acc))
         return EmulatedRunner(device), signature._replace(
-            k=_positive("k", signature.k if k is None else k, MAX_K)
+            k=checked_count("k", signature.k if k is None else k, 1, MAX_K)
         )
     if not isinstance(device, Runner | EmulatedRunner) and not callable(device):
         raise InputTypeError(
@@ -103,7 +96,7 @@ def _live_source(
         raise InputError("give the format of the device's operands, such as 'bf16'")
     a, b = format_pair(fmt)
     c, d = format_pair(acc if acc is not None else FP64 if a == FP64 else FP32)
-    signature = Signature(a, b, _positive("k", DEFAULT_K if k is None else k, MAX_K), c, d)
+    signature = Signature(a, b, checked_count("k", DEFAULT_K if k is None else k, 1, MAX_K), c, d)
     return device if isinstance(device, Runner | EmulatedRunner) else CallableDevice(device), signature
 
 

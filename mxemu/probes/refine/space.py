@@ -12,10 +12,9 @@ import numpy as np
 from mxemu.errors import InputError
 from mxemu.formats import Array
 from mxemu.kernels.general import parameters
-from mxemu.kernels.softfloat import MODES
 from mxemu.probes.cases import Signature
 from mxemu.units.record import Shape, Unit
-from mxemu.units.rules import FAMILIES, FLUSH_SITES, MAX_STEP, Rule
+from mxemu.units.rules import CAST_ROUNDINGS, FAMILIES, FLUSH_SITES, MAX_STEP, Rule
 
 SEARCHED = ("fma", "exact", "pairwise", "fused", "lowered", "late-add")
 """The unscaled families, simplest first. Where several fit, the first is chosen."""
@@ -227,7 +226,9 @@ def _spread(rule: Rule) -> dict[str, Any]:
 
 def _code(value: Any) -> int:
     if isinstance(value, str):
-        return MODES.index(value) if value in MODES else int(value in ("saturate", "serial"))
+        return (
+            CAST_ROUNDINGS.index(value) if value in CAST_ROUNDINGS else int(value in ("saturate", "serial"))
+        )
     return int(value or 0)
 
 
