@@ -27,6 +27,11 @@ def hardware():
 
 
 @pytest.fixture(scope="session")
+def more_hardware():
+    return _shared("more-hardware")
+
+
+@pytest.fixture(scope="session")
 def paper_tables():
     return _shared("paper-tables")
 

@@ -11,7 +11,7 @@ from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.suites import suite_cases
 from mxemu.units.architectures import all_units
 from mxemu.units.rules import FLUSH_SITES
-from tests.vectors.committed import MANUAL, read_sheet
+from tests.probes.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import SHEETS
 
 

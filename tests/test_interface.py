@@ -1,4 +1,4 @@
-"""Every public name, signature and flag is pinned in fixtures/interface.txt.
+"""Every public name, signature and flag is pinned in fixtures/interface*.txt.
 
 Programs rely on each line there, so a line may be added and never removed or changed. To add the lines of
 something new, run `python -m tests.test_interface`.
@@ -16,7 +16,7 @@ import mxemu.torch
 from mxemu.analysis.explain import Explanation
 from mxemu.analysis.identify import Identification
 from mxemu.cli import main
-from mxemu.probes.refine.result import Fit
+from mxemu.refinement.result import Fit
 from mxemu.units.evidence import Evidence
 from mxemu.units.rules import FAMILIES
 
@@ -73,7 +73,7 @@ def interface():
 
 
 def pinned():
-    return PINS.read_text().splitlines()
+    return [line for path in PINS.parent.glob("interface*.txt") for line in path.read_text().splitlines()]
 
 
 def test_nothing_pinned_has_changed():

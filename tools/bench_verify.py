@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import mxemu
-from mxemu.dumps import read_sets
-from mxemu.dumps.verify import verify
+from mxemu.results import read_sets
+from mxemu.results.verify import verify
 
 K = 16
 

@@ -9,10 +9,10 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from mxemu.dumps import read_sets
-from mxemu.dumps.discover import reference_folder
-from mxemu.dumps.gemm_calls import SUFFIX, GemmCalls
 from mxemu.files import read_json, write_atomically
+from mxemu.results import read_sets
+from mxemu.results.discover import reference_folder
+from mxemu.results.gemm_calls import SUFFIX, GemmCalls
 from mxemu.units.evidence import Counts
 
 EVIDENCE = Path(__file__).parents[1] / "mxemu" / "units" / "evidence.json"

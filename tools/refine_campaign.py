@@ -23,13 +23,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mxemu
-from mxemu.dumps import read_sets
 from mxemu.formats import FP32, FP64, Array
 from mxemu.probes import suites, vectors
 from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.probes.protocol import describe
-from mxemu.probes.refine import Fit
-from mxemu.probes.refine.space import SEARCHED
+from mxemu.refinement import Fit
+from mxemu.refinement.space import SEARCHED
+from mxemu.results import read_sets
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.record import Unit
 from mxemu.units.rules import FAMILIES, Rule

@@ -13,6 +13,7 @@ _COMMANDS = {
     "list": "Show the architectures, their units and the evidence for each.",
     "compare": "Run one GEMM on several GPUs' arithmetic and compare the errors.",
     "explain": "Show where each bit of one output went.",
+    "identify": "Find the unit and schedule behind a GEMM's output, or say what is wrong with it.",
     "verify": "Check the models against results measured on GPUs.",
     "probe": "Write test vectors and a GPU kit, or read a device's answers.",
     "refine": "Derive a bit-exact model from a device or its captures.",

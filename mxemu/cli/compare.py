@@ -11,10 +11,10 @@ from mxemu.analysis.compare import Comparison, compare, seeded_operands
 from mxemu.cli.matrices import matrix_options
 from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
-from mxemu.dumps.containers import MissingArrayError
-from mxemu.dumps.matrices import load_matrix
 from mxemu.errors import ConversionWarning, FileFormatError, InputError
 from mxemu.formats import Array, format_of_dtype
+from mxemu.matrices.containers import MissingArrayError
+from mxemu.matrices.loading import load_matrix
 from mxemu.ops.shapes import product_shape
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import unit

@@ -15,10 +15,10 @@ from mxemu.analysis.explain import explain
 from mxemu.cli.matrices import matrix_options
 from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import json_option, plain, print_json
-from mxemu.dumps.containers import MissingArrayError
-from mxemu.dumps.matrices import load_matrix, split_name
 from mxemu.errors import ConversionWarning, FileFormatError, InputError
 from mxemu.formats import FP32, Array, Format
+from mxemu.matrices.containers import MissingArrayError
+from mxemu.matrices.loading import load_matrix, split_name
 from mxemu.ops.casting import from_bits
 from mxemu.units.lookup import unit
 from mxemu.units.plan import Plan, load_plan

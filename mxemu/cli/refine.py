@@ -18,10 +18,10 @@ from mxemu.cli.scheduler import scheduler_options
 from mxemu.errors import InputError
 from mxemu.probes.captured import Captures
 from mxemu.probes.protocol import describe
-from mxemu.probes.refine import Counterexample, Fit, refine
-from mxemu.probes.refine.journal import REPORT_FILE, UNIT_FILE
-from mxemu.probes.refine.result import AnyNan
 from mxemu.probes.runner import Runner
+from mxemu.refinement import Counterexample, Fit, refine
+from mxemu.refinement.journal import REPORT_FILE, UNIT_FILE
+from mxemu.refinement.result import AnyNan
 from mxemu.units.lookup import unit
 from mxemu.units.record import Unit
 from mxemu.units.rules import FLUSH_SITES

@@ -10,11 +10,11 @@ from mxemu.cli.output import json_option, print_json, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.cli.verify_captures import sets_and_captures
 from mxemu.cli.verify_report import build_report, print_report
-from mxemu.dumps.discover import reference_folder
-from mxemu.dumps.harness import Harness
-from mxemu.dumps.record import Labels
-from mxemu.dumps.verify import Model, verify
-from mxemu.dumps.words import NOTATIONS
+from mxemu.matrices.words import NOTATIONS
+from mxemu.results.discover import reference_folder
+from mxemu.results.harness import Harness
+from mxemu.results.record import Labels
+from mxemu.results.verify import Model, verify
 from mxemu.tasks import open_executor
 from mxemu.units.lookup import unit
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from mxemu.dumps.discover import Source, find_sources
-from mxemu.dumps.harness import Harness
-from mxemu.dumps.tally import Check, Mismatch, SeededSet, Tally
 from mxemu.probes.capture import Capture
 from mxemu.probes.capture_check import check_part, result_labels
 from mxemu.probes.captured import is_capture, open_capture, without_twins
+from mxemu.results.discover import Source, find_sources
+from mxemu.results.harness import Harness
+from mxemu.results.tally import Check, Mismatch, SeededSet, Tally
 from mxemu.units.record import Unit
 
 

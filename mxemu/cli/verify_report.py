@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from mxemu.cli.output import plain, print_table
-from mxemu.dumps.gemm_calls import GemmCalls
-from mxemu.dumps.verify import Outcome
 from mxemu.errors import InputError
+from mxemu.results.gemm_calls import GemmCalls
+from mxemu.results.verify import Outcome
 from mxemu.units.architectures import architecture_named
 
 _SHOWN_WORDS = 64

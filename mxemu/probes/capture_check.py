@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.dumps.record import Labels
 from mxemu.errors import InputError
 from mxemu.formats import Array
 from mxemu.probes import suites
 from mxemu.probes.capture import Capture
 from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.probes.protocol import describe
+from mxemu.results.record import Labels
 from mxemu.units.architectures import architecture_named
 from mxemu.units.record import Unit
 

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from mxemu.dumps import read_sets
-from mxemu.dumps.record import ResultSet
 from mxemu.errors import FileFormatError, InputError, InputTypeError
 from mxemu.files import PathLike
 from mxemu.formats import Array
@@ -15,6 +13,8 @@ from mxemu.probes import capture, capture_compact
 from mxemu.probes.capture import Capture
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import digest
+from mxemu.results import read_sets
+from mxemu.results.record import ResultSet
 
 
 class Batch(NamedTuple):

@@ -1,0 +1,31 @@
+from . import testing as testing
+from . import torch as torch
+from . import triton as triton
+from .analysis.bounds import error_bound as error_bound
+from .analysis.bounds import worst_case as worst_case
+from .analysis.exact import exact_matmul as exact_matmul
+from .analysis.explain import explain as explain
+from .analysis.identify import identify as identify
+from .errors import ConversionWarning as ConversionWarning
+from .errors import MxemuError as MxemuError
+from .matrices.loading import load_matrix as load_matrix
+from .ops.casting import cast as cast
+from .ops.casting import from_bits as from_bits
+from .ops.casting import to_bits as to_bits
+from .ops.fnuz import to_e4m3fnuz as to_e4m3fnuz
+from .ops.gemm import gemm as gemm
+from .ops.multiword import multiword as multiword
+from .ops.products import dot as dot
+from .ops.products import mfma as mfma
+from .ops.quantize import quantize as quantize
+from .probes.captured import Captures as Captures
+from .probes.runner import Runner as Runner
+from .refinement import refine as refine
+from .results.saving import save_dump as save_dump
+from .units.loading import load_unit as load_unit
+from .units.lookup import unit as unit
+from .units.plan import Plan as Plan
+from .units.plan import load_plan as load_plan
+from .units.record import Unit as Unit
+
+__version__: str

@@ -1,0 +1,184 @@
+"""From the ways that programs print a number to a format's words.
+
+A field's length tells hex from binary, and a format's own word from the fp32 word of the same value.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+
+from mxemu.errors import InputError
+from mxemu.formats import FP32, FP64, TF32, Array, Format
+from mxemu.kernels.convert import Event, convert
+from mxemu.matrices.text import quoted
+
+# What a source left unrecorded about a result, as flags.
+ANY_NAN = 1
+ANY_ZERO = 2
+
+NOTATIONS = ("auto", "hex", "decimal")
+EITHER_ZERO = "+-0"
+
+_HEX = re.compile("(0x)?([0-9a-f]+)")
+_BINARY = re.compile("(?:0b)?([01]+)")
+_HEX_FLOAT = re.compile(r"[+-]?0x(?=\.?[0-9a-f])([0-9a-f]{0,40})\.?([0-9a-f]{0,40})p([+-]?[0-9]{1,5})")
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([ed][+-]?[0-9]+)?")
+_INF = re.compile(r"[+-]?(inf(inity)?|∞|1\.#inf0*)")
+_NAN = re.compile(r"[+-]?([qs]?nan[qs]?(\(\w*\))?|1\.#(qnan|snan|ind)0*)")
+_NEARLY = re.compile(r"[(\[$+-]*\.?\d[^ ]*|#.*|n/?a|null|none|missing")
+
+
+class FieldError(InputError):
+    """One of several fields is at fault. The caller knows its line."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+def _folded(field: str) -> str:
+    return field.lower().replace("\N{MINUS SIGN}", "-")
+
+
+def value_of(field: str, *, decimal: bool = True) -> float | None:
+    """The value of a hex-float, Inf, NaN or decimal number, and None for any other text."""
+    field = _folded(field)
+    if decimal and _DECIMAL.fullmatch(field):
+        if math.isinf(value := float(field.replace("d", "e"))):
+            raise InputError(f"{quoted(field)} is beyond the range of float64")
+        return value
+    if match := _HEX_FLOAT.fullmatch(field):
+        exact = int(match[1] + match[2], 16) * Fraction(2) ** (int(match[3]) - 4 * len(match[2]))
+        if exact.numerator >> 1024 >= exact.denominator or _rounded(exact) != exact:
+            raise InputError(f"{quoted(field)} is not exactly a float64")
+        return float.fromhex(field)
+    special = math.inf if _INF.fullmatch(field) else math.nan if _NAN.fullmatch(field) else None
+    return special and math.copysign(special, -1 if field[0] == "-" else 1)
+
+
+def _rounded(exact: Fraction) -> float:
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf
+
+
+def looks_numeric(field: str) -> bool:
+    """Whether a field could be a number in any notation. Short words such as a0 and c also name columns."""
+    field = _folded(field)
+    if any(kind.fullmatch(field) for kind in (_DECIMAL, _HEX_FLOAT, _INF, _NAN)):
+        return True
+    return bool(_HEX.fullmatch(field)) and (field[0].isdigit() or len(field) in (4, 8, 16))
+
+
+def stands_for_number(field: str) -> bool:
+    """Whether a field is a number, a mistyped one or a missing one. Its row is data, never a heading."""
+    return _NEARLY.fullmatch(_folded(field)) is not None
+
+
+@cache
+def _carrier(fmt: Format) -> Format:
+    """tf32 travels as a whole fp32 word, which the chip truncates."""
+    return FP32 if fmt is TF32 else fmt
+
+
+def _read_word(field: str, fmt: Format, notation: str) -> tuple[Format, int] | None:
+    """A bit pattern and its format, which is `fmt` or fp32."""
+    formats = (fmt, FP32) if fmt.bits < 32 and fmt.signed else (fmt,)
+    if notation == "auto" and (binary := _BINARY.fullmatch(field)):
+        for candidate in formats:
+            if len(binary[1]) in (candidate.bits, 8 * candidate.dtype.itemsize):
+                return candidate, int(binary[1], 2)
+    if not (digits := _HEX.fullmatch(field)):
+        return None
+    word, length = int(digits[2][:32], 16), len(digits[2])
+    if length == 8 and FP32 in formats:
+        return FP32, word
+    width = 2 * fmt.dtype.itemsize
+    if length == width or (length < width and (digits[1] or notation == "hex" or field == "0")):
+        if word >> fmt.bits:
+            raise InputError(f"{quoted(field)} is not a word of {fmt}, which has {fmt.bits} bits")
+        return fmt, word
+    return None
+
+
+def _read_field(field: str, fmt: Format, notation: str) -> tuple[Format | None, int]:
+    """A word and its format. None marks a float64 word that was printed in decimal, and so is inexact."""
+    folded = _folded(field)
+    if (value := value_of(folded, decimal=False)) is not None:
+        return FP64 if math.isfinite(value) else None, int(np.float64(value).view(np.uint64))
+    if notation != "decimal" and (word := _read_word(folded, fmt, notation)):
+        return word
+    if notation == "decimal" and (value := value_of(folded)) is not None:
+        return None, int(np.float64(value).view(np.uint64))
+    if notation == "decimal":
+        raise InputError(f"{quoted(field)} is not a decimal number")
+    raise InputError(
+        f"{quoted(field)} is no {fmt} word ({2 * fmt.dtype.itemsize} hex or {fmt.bits} binary digits) "
+        "and no hex-float such as 0x1.8p+1"
+    )
+
+
+def parse_words(fields: Sequence[str], fmt: Format, notation: str = "auto") -> Array:
+    """The words of fields in any notation. Raises FieldError for one that the format cannot hold."""
+    return _parse(fields, _carrier(fmt), notation)[0]
+
+
+def parse_results(fields: Sequence[str], fmt: Format, notation: str = "auto") -> tuple[Array, Array]:
+    """The words of results, and `Tiles.unknown`. A NaN that is not the format's own word has no payload."""
+    zeros = np.array([field == EITHER_ZERO for field in fields])
+    words, converted = _parse(["0" if field == EITHER_ZERO else field for field in fields], fmt, notation)
+    unknown = (ANY_NAN * (converted & fmt.is_nan(words)) + ANY_ZERO * zeros).astype(np.uint8)
+    return words, unknown
+
+
+def _parse(fields: Sequence[str], fmt: Format, notation: str) -> tuple[Array, Array]:
+    """The words, and which of them were converted from another format. Each distinct field is read once."""
+    numbers: dict[str, int] = {}
+    inverse = np.array([numbers.setdefault(field, len(numbers)) for field in fields], np.intp)
+    distinct = list(numbers)
+
+    def blame(number: int, cause: str) -> FieldError:
+        return FieldError(int(np.argmax(inverse == number)), cause)
+
+    read: list[tuple[Format | None, int]] = []
+    try:
+        read.extend(_read_field(field, fmt, notation) for field in distinct)
+    except InputError as error:
+        raise blame(len(read), str(error)) from None
+    words = np.array([word for _, word in read], np.uint64)
+    converted = np.zeros(len(words), bool)
+    for source in (FP32, FP64, None):
+        if source is not fmt and (chosen := [i for i, entry in enumerate(read) if entry[0] is source]):
+            words[chosen] = _narrowed(words, chosen, source, fmt, distinct, blame)
+            converted[chosen] = True
+    return words.astype(fmt.word_dtype)[inverse], converted[inverse]
+
+
+def _narrowed(
+    words: Array,
+    chosen: list[int],
+    source: Format | None,
+    fmt: Format,
+    fields: list[str],
+    blame: Callable[[int, str], FieldError],
+) -> Array:
+    narrowed, events = convert(words[chosen], source or FP64, fmt, "rne")
+    if faults := [index for event, index in events.items() if source or event is not Event.INEXACT]:
+        number = chosen[min(faults)]
+        reading = ", read as an fp32 word," if source is FP32 else ""
+        raise blame(number, f"{quoted(fields[number])}{reading} is not a value of {fmt}")
+    return narrowed
+
+
+def checked_words(array: Array, fmt: Format, name: str) -> Array:
+    """An array that a file gives as words, once it is known to hold words of this format."""
+    if array.dtype.kind != "u" or array.itemsize != fmt.word_dtype.itemsize:
+        raise InputError(f"{name} holds {array.dtype}, and words of {fmt} are {fmt.word_dtype}")
+    if array.size and fmt.bits % 8 and (largest := int(array.max())) >> fmt.bits:
+        raise InputError(f"{name} holds {largest:#x}, and words of {fmt} have {fmt.bits} bits")
+    return array.astype(fmt.word_dtype, copy=False)

@@ -1,0 +1,97 @@
+"""The loop for results already captured, which can be read again but not added to."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mxemu.errors import InputError
+from mxemu.probes.captured import Captures
+from mxemu.probes.protocol import describe
+from mxemu.refinement.journal import digest
+from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
+from mxemu.refinement.result import Counterexample, Fit
+from mxemu.refinement.shrink import keys, sparsest
+from mxemu.refinement.space import Space
+from mxemu.refinement.trial import Answered
+
+# The first pool holds about this many factors, and a batch this many.
+_POOL_FACTORS = 1 << 14
+_BATCH_FACTORS = 1 << 19
+_SUSPECTS = 1024
+
+
+class RecordedLoop(Loop):
+    def __init__(self, spaces: Sequence[Space], seed: int, progress: Progress, captures: Captures) -> None:
+        super().__init__(spaces, seed, progress)
+        self._captures = captures
+        self.total, answers = 0, b""
+        for batch in self._read():
+            self.total, answers = self.total + len(batch.d), digest(answers, batch.d.tobytes()).encode()
+        self.source = f"captures {answers.decode()}"
+        """What tells these results from others in a run's folder."""
+        if not self.total:
+            raise InputError(
+                f"the captures hold no result for {describe(self.signature)} whose bits are all known"
+            )
+
+    @property
+    def origin(self) -> str:
+        return self._captures.origin
+
+    def run(self) -> Fit:
+        try:
+            self.begin("captures", self._sample())
+            self.sift("captures")
+            while self.fitter.broaden():
+                self.sift("captures")
+            return self.fitted("captures")
+        except NoModelError:
+            return self._failure()
+
+    def batches(self) -> Iterator[Answered]:
+        done = 0
+        for batch in self._read():
+            yield batch
+            done += len(batch.d)
+            self.progress(done, self.total)
+
+    def simplest(self, wrong: Answered) -> Answered:
+        return wrong.select(sparsest(wrong.cases, EXAMPLES))
+
+    def doubt(self) -> None:
+        """Nothing can be asked again. `_failure` looks for inputs that were recorded twice."""
+
+    def _read(self) -> Iterator[Answered]:
+        size = max(_BATCH_FACTORS // self.signature.k, 1)
+        for signature, cases, d in self._captures.batches():
+            for start in range(0, len(d) if signature == self.signature else 0, size):
+                yield Answered(cases, d).select(slice(start, start + size))
+
+    def _sample(self) -> Answered:
+        share = max(_POOL_FACTORS // self.signature.k, 64) / self.total
+        return Answered.joined(
+            [batch.select(self.random.random(len(batch.d)) < share) for batch in self._read()]
+        )
+
+    def _failure(self) -> Fit:
+        """Flaky if one input is recorded with two answers. One of them must be among the mismatches."""
+        mismatches, kept = 0, []
+        for batch in self.batches():
+            wrong = self.wrong(batch)
+            mismatches += len(wrong.d)
+            kept.append(wrong.select(sparsest(wrong.cases, _SUSPECTS)))
+            kept = [(joined := Answered.joined(kept)).select(sparsest(joined.cases, _SUSPECTS))]
+        suspects = kept[0]
+        answers: dict[bytes, set[int]] = {key: set() for key in keys(suspects.cases)}
+        for batch in self._read():
+            alike = batch.select(np.isin(batch.cases.c, suspects.cases.c))
+            for key, word in zip(keys(alike.cases), alike.d.tolist(), strict=True):
+                answers.get(key, set()).add(word)
+        torn = {key: index for index, key in enumerate(keys(suspects.cases)) if len(answers[key]) > 1}
+        if not torn:
+            return self.unexplained(self.total, mismatches, suspects)
+        examples = tuple(
+            Counterexample.of(self.signature, suspects.cases.select(index), sorted(answers[key]))
+            for key, index in list(torn.items())[:EXAMPLES]
+        )
+        return self.result(status="flaky", cases=self.total, mismatches=len(torn), counterexamples=examples)

@@ -1,0 +1,164 @@
+"""Results that someone's own program printed: a table with a row for each, or a file for each array."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from mxemu.errors import FileFormatError
+from mxemu.formats import Array, Format
+from mxemu.matrices.text import Line, Lines, Place, fault
+from mxemu.matrices.words import looks_numeric, stands_for_number
+from mxemu.results.record import Labels, ResultSet, Tiles
+from mxemu.results.rows import Rows, parse_arrays, row_fields
+
+_CHUNK_WORDS = 1 << 17
+_COLUMN = re.compile(r"(scale_?[ab]|s[ab]|[abcd])[_(]?(\d{0,7})\)?")
+_ADVICE = "; for decimal values or hex without leading zeros, pass --notation"
+
+
+@dataclass(frozen=True)
+class Harness:
+    """What the user says about results whose files have no labels."""
+
+    labels: Labels
+    notation: str = "auto"
+
+
+@dataclass(frozen=True)
+class _Table:
+    start: Place
+    count: int
+    first: Line
+    width: int
+    header: list[str]
+
+
+def _column(name: str) -> tuple[str, int] | None:
+    if not (match := _COLUMN.fullmatch(name.lower())):
+        return None
+    return f"scale_{match[1][-1]}" if len(match[1]) > 1 else match[1], int(match[2] or 0)
+
+
+def _is_heading(fields: list[str], width: int) -> bool:
+    """A title or a header row. A damaged first row of numbers is neither, and so is reported."""
+    if all(map(_column, fields)) and not any(len(text) in (8, 16) for text in fields):
+        return True
+    if len(fields) == width and any(map(stands_for_number, fields)):
+        return False
+    return 2 * sum(map(looks_numeric, fields)) <= len(fields) and not _mostly_words(fields)
+
+
+def _mostly_words(fields: list[str]) -> bool:
+    return 2 * sum(
+        bool(re.fullmatch("(0[xb])?[0-9a-f]+.?", text, re.I)) and not _column(text) for text in fields
+    ) > len(fields)
+
+
+def _scan(path: Path, notation: str) -> _Table:
+    header: list[str] = []
+    with Lines(path) as lines:
+        last = deque(enumerate(lines, 1), 1)
+    total, width = (last[0][0], len(row_fields(last[0][1].text, notation))) if last else (0, 0)
+    with Lines(path) as lines:
+        start = lines.place
+        for headings, line in enumerate(lines):
+            fields = row_fields(line.text, notation)
+            if not _is_heading(fields, width):
+                return _Table(start, total - headings, line, len(fields), header)
+            header, start = row_fields(re.sub(r"\[(\d+)\]", r"\1", line.text), "auto"), lines.place
+    raise FileFormatError(f"{path}: it has no row of numbers, so there is nothing to check")
+
+
+def read_table(path: Path, harness: Harness) -> ResultSet:
+    """Rows of a, b, any scales, c and d, in that order unless a header row names the columns."""
+    table, labels = _scan(path, harness.notation), harness.labels
+    columns = _named_columns(path, table, labels)
+    width = len(columns) if columns else table.width
+    k = next((k for k in range(1, width // 2) if sum(labels.lengths(k).values()) == width), None)
+    if k is None:
+        scales = "the scales of a, the scales of b, " * bool(labels.scaling)
+        cause = f"{width} fields cannot be K of a, K of b, {scales}c and d"
+        raise fault(
+            path, table.first.number, f"{cause}; to leave some out, name the others a0, b0, ..., c, d"
+        )
+    advice = _ADVICE * (harness.notation == "auto")
+    rows = Rows(
+        path.absolute(), table.start, table.count, labels, k, harness.notation, columns, table.width, advice
+    )
+    return ResultSet(str(path), labels, k, table.count, rows, "text files")
+
+
+def _named_columns(path: Path, table: _Table, labels: Labels) -> tuple[int, ...] | None:
+    """The fields in the standard order, if a header row names all of the arrays."""
+    # pandas and R leave the column of row numbers unnamed.
+    offset = table.width - len(table.header)
+    named = sorted(
+        (column, place) for place, name in enumerate(table.header, offset) if (column := _column(name))
+    )
+    places = {name: [place for column, place in named if column[0] == name] for name in labels.formats}
+    if offset not in (0, 1) or not all(places.values()):
+        return None
+    found = {name: len(columns) for name, columns in places.items()}
+    if found != labels.lengths(found["a"]) or len(named) != sum(found.values()):
+        raise fault(path, table.start.lines, f"the header's columns, {found}, do not make a dot product")
+    columns = tuple(chain(*places.values()))
+    return None if columns == tuple(range(table.width)) else columns
+
+
+@dataclass(frozen=True)
+class ArrayFiles:
+    """A file for each array, with one line for each result."""
+
+    files: Mapping[str, Path]
+    labels: Labels
+    notation: str = "auto"
+    stored: Mapping[str, Format] = field(default_factory=dict)
+    """The format in which an array was saved, where it is not the unit's."""
+    adjust: Callable[[dict[str, Array]], None] | None = None
+    """Turns what was saved into what the device was given."""
+
+    def result_set(self, name: str) -> ResultSet:
+        tables = self._tables()
+        k, count = tables["a"].width, tables["d"].count
+        for array, table in tables.items():
+            if table.count != count:
+                raise FileFormatError(
+                    f"{self.files[array]} has {table.count:,} rows, and {self.files['d']} has {count:,}"
+                )
+        return ResultSet(name, self.labels, k, count, self, "text files")
+
+    def _tables(self) -> dict[str, _Table]:
+        return {name: _scan(self.files[name], self.notation) for name in self.labels.formats}
+
+    def __call__(self) -> Iterator[Tiles]:
+        tables = self._tables()
+        lengths = self.labels.lengths(tables["a"].width)
+        step = max(_CHUNK_WORDS // lengths["a"], 1)
+        readers = [self._read(name, table.start, lengths[name], step) for name, table in tables.items()]
+        for parts in zip(*readers, strict=True):
+            words = {name: array for _, part in parts for name, array in part.items()}
+            if self.adjust:
+                self.adjust(words)
+            yield Tiles.from_dots(words, parts[-1][0])
+
+    def _read(
+        self, name: str, start: Place, length: int, step: int
+    ) -> Iterator[tuple[Array, dict[str, Array]]]:
+        path, formats = self.files[name], {**self.labels.formats, **self.stored}
+        advice = _ADVICE * (self.notation == "auto" and not self.labels.source)
+        with Lines(path, start) as lines:
+            while batch := list(islice(lines, step)):
+                fields = []
+                for line in batch:
+                    if len(row := row_fields(line.text, self.notation)) != length:
+                        raise fault(
+                            path, line.number, f"{len(row)} fields, where a row of {name} has {length}"
+                        )
+                    fields += row
+                words = parse_arrays(path, batch, {name: fields}, formats, self.notation, advice)
+                yield np.array([line.number for line in batch]), words

@@ -1,0 +1,237 @@
+import json
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import mxemu
+from mxemu import Plan, explain, gemm
+from mxemu.cli import main
+from mxemu.units.architectures import all_units
+from tests.kernels.operands import aimed_operands, reference_word
+from tests.ops.gemm.data import factors, operands
+
+UNITS = list({(u.rule, u.a_format, u.c_format, u.d_format, u.scaling): u for u in all_units()}.values())
+
+
+def exact(x):
+    return Fraction(float(x))
+
+
+def causes(account):
+    return {cause: amount for cause, amount in account.errors.items() if amount}
+
+
+@pytest.mark.parametrize("aim", ["narrow", "subnormal", "underflow", "specials"])
+def test_on_every_rule_the_causes_add_up_to_the_error(aim):
+    split = 0
+    for seed, unit in enumerate(UNITS):
+        words, c = aimed_operands(unit, aim, seed, 1, 1, 1, 37)
+        a, b = words.a[0].view(unit.a_format.dtype), words.b[0].view(unit.b_format.dtype)
+        scales = {
+            f"scale_{name}": x[0].view(unit.scaling.format.dtype)
+            for name, x in zip("ab", words.scales or (), strict=False)
+        }
+        explanation = explain(a, b, c[0].view(unit.c_format.dtype), None, unit, **scales)
+        account = explanation.accounts[0]
+        assert account.word == reference_word(unit, words, c, 0, 0, 0), unit
+        assert unit.d_format.hex(account.word) in str(explanation)
+        if account.errors:
+            assert sum(account.errors.values()) == exact(account.value) - account.exact, unit
+            split += 1
+    assert split == len(UNITS) or (aim == "specials" and 0 < split < len(UNITS))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "arch", "keywords", "cause", "amount"),
+    [
+        ([1 + 2**-12], [1], "h100", {}, "input conversion", -(2**-12)),
+        ([2**-20], [1], "mi250x", {}, "flushing", -(2**-20)),
+        ([1, 2**-13], [1, 2**-13], "h100", {}, "alignment", -(2**-26)),
+        ([1, 2**-12], [1, 2**-12], "h100", {}, "accumulator rounding", -(2**-24)),
+        ([1, *[0] * 63, 2**-24], [1] * 65, "h100", {"plan": Plan(splits=2)}, "merging", -(2**-24)),
+        ([1, *[0] * 15, 2**-24], [1] * 17, "h100", {"plan": Plan(promote_every=16)}, "merging", -(2**-24)),
+        ([1, 2**-9], [1, 1], "h100", {"out": "bf16"}, "output cast", -(2**-9)),
+    ],
+)
+def test_each_loss_goes_to_its_own_cause(a, b, arch, keywords, cause, amount):
+    assert causes(explain(a, b, None, "fp16", arch, **keywords).accounts[0]) == {cause: amount}
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"plan": Plan(splits=3, merge="pairwise", promote_every=32, partials="bf16", remainder="first")},
+        {"alpha": -0.3, "beta": 0.7, "bias": factors(4), "scale_a": factors(3, 1), "out": "fp16"},
+        {"scale_a": factors(3, 2), "scale_b": factors(2, 1), "scale_block": (1, 128, 128)},
+        {"scale_a": 0.1, "scale_out": 0.4, "out": "e4m3"},
+    ],
+    ids=["plan", "epilogue", "blocks", "fp8 output"],
+)
+def test_a_gemm_is_explained_down_to_its_bits(keywords):
+    (a, b), c = operands("e4m3", 3, 200, 4), factors(3, 4)
+    account = explain(a, b, c, "e4m3", "rtx4060", at=(2, 1), **keywords).accounts[0]
+    assert account.word == mxemu.to_bits(gemm(a, b, "e4m3", "rtx4060", c=c, **keywords))[2, 1]
+    assert sum(account.errors.values()) == exact(account.value) - account.exact
+
+
+def test_the_exact_value_is_that_of_the_given_numbers():
+    account = explain([0.1, 3], [7, 0.2], 0.3, "bf16", "h100", alpha=0.7, beta=2, bias=-1).accounts[0]
+    assert account.exact == exact(0.7) * (exact(0.1) * 7 + 3 * exact(0.2)) + 2 * exact(0.3) - 1
+
+
+def test_the_bias_of_mi300x_tf32_on_uniform_data_is_input_truncation():
+    a, b = np.random.default_rng(11).random((2, 20, 32), np.float32)
+
+    def total(cause, **keywords):
+        accounts = (
+            explain(*pair, None, "tf32", "mi300x", **keywords).accounts[0] for pair in zip(a, b, strict=True)
+        )
+        return sum(account.errors[cause] if cause else account.error for account in accounts)
+
+    assert total(None) < 0
+    assert 0.999 < total("input conversion") / total(None) < 1.001
+    assert abs(total(None, plan=Plan.preset("nvidia-tf32")) / total(None)) < 0.05
+
+
+def late_parting():
+    a = np.zeros(200)
+    a[0], a[130], a[131] = 1, 2**-24, 2**-23
+    return a, np.ones(200)
+
+
+def test_the_first_step_at_which_units_part_is_named_and_shown():
+    explanation = explain(*late_parting(), None, "bf16", ["h100", "mi300x", "b200"])
+    first = explanation.partings[0]
+    assert (first.units, first.stage, first.ks) == ((0, 1), "step", list(range(128, 144)))
+    assert first.steps == (range(8, 9), range(16, 18))
+    assert first.values == (1 + 2**-23, 1 + 2**-22)
+    text = str(explanation)
+    assert "h100 and mi300x first part at k = 128..143 (step 8 of h100, steps 16..17 of mi300x)" in text
+    assert "h100 and b200 agree" in text and "step 16: k = 128..135" in text
+    assert "step 5:" not in text and "step 5:" in explanation.text(all_steps=True)
+
+
+def test_each_gpu_can_have_its_own_plan():
+    plans = [Plan.preset("nvidia-tf32"), Plan.preset("hipblaslt-tf32")]
+    parting = explain([1, 0.3], [1, 1], None, "tf32", ["h100", "mi300x"], plan=plans).partings[0]
+    assert (parting.stage, parting.ks) == ("input conversion", [1])
+
+
+@pytest.mark.parametrize(
+    ("plans", "sentence"),
+    [
+        ([Plan(), Plan(promote_every=128)], "agree until their plans part, after k = 127"),
+        (
+            [Plan(splits=9), Plan(splits=2, assign="interleaved")],
+            "agree until their plans part, after k = 63",
+        ),
+        ([Plan(rotate=64), Plan()], "at the start of a chain"),
+        ([Plan(splits=2), Plan(splits=2, partials="bf16", running_sum="bf16")], "only in the result's bits"),
+    ],
+)
+def test_plans_are_compared_on_one_gpu(plans, sentence):
+    assert sentence in str(explain(*late_parting(), None, "bf16", "h100", plan=plans))
+
+
+def test_a_step_shows_its_terms_and_their_dropped_bits():
+    text = str(explain([1, 3 * 2**-26], [1, 1], None, "bf16", "h100"))
+    rows = [line.split() for line in text.splitlines()]
+    assert ["p1", "+4.470348358e-08", "." * 25 + "1|1", "alignment", "-1.49e-08"] in rows
+    assert "step 0: k = 0..1, E = 0" in text
+
+
+def test_a_notebook_gets_tables_in_which_text_stays_text():
+    unit = mxemu.unit("h100", "bf16")
+    named = type(unit)(**{**vars(unit), "arch": "<b>mine</b>", "custom": True})
+    page = explain([1, 2], [3, 4], None, None, named)._repr_html_()
+    assert "<table>" in page and "&lt;b&gt;mine" in page and "<b>" not in page
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"at": None}, "one output is explained at a time"),
+        ({"at": (2, 0)}, r"not the index of one output.*\(2, 3\)"),
+        ({"at": 1}, "not the index"),
+        ({"arch": []}, "at least one GPU"),
+        ({"arch": ["h100", "a100"], "plan": [Plan()] * 3}, "one for each of the 2 GPUs, not 3"),
+        ({"plan": []}, "not 0"),
+        ({"scale_a": factors(5, 1)}, "scale_a has shape"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bad_arguments_are_refused(changes, message):
+    a, b = operands("bf16", 2, 16, 3)
+    with pytest.raises(mxemu.MxemuError, match=message):
+        explain(a, b, None, "bf16", **{"arch": "h100", "at": (0, 0)} | changes)
+
+
+def run(line):
+    return CliRunner().invoke(main, ["explain", *line.split()], catch_exceptions=False)
+
+
+def reported(line):
+    result = run(f"{line} --json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def test_the_command_takes_typed_numbers_in_every_spelling():
+    result = run("-1,2^-24,0x1.8p-23,0x3f80 1,1,1,0.5 0.25 --fmt bf16")
+    expected = explain([-1, 2**-24, 1.5 * 2**-23, 1], [1, 1, 1, 0.5], 0.25, "bf16", ["h100", "mi300x"])
+    assert (result.exit_code, result.stdout) == (0, f"{expected}\n")
+
+
+def test_the_json_report_is_exact():
+    report = reported("1,2^-24,2^-23 1,1,1 --fmt bf16 --arch h100 --arch mi300x")
+    assert [unit["word"] for unit in report["units"]] == ["0x3f800001", "0x3f800002"]
+    for unit in report["units"]:
+        assert Fraction(unit["exact"]) == 1 + Fraction(3, 2**24)
+        assert sum(map(Fraction, unit["errors"].values())) == Fraction(unit["error"])
+    assert report["partings"][0]["units"] == ["h100", "mi300x"]
+    assert reported("inf,1 0,1 --fmt bf16")["units"][0]["value"] == "nan"
+
+
+def test_the_command_reads_matrices_plans_and_units_from_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    a, b = (x.astype(np.float32) for x in operands("bf16", 3, 200, 4))
+    plan, unit = Plan(splits=3, promote_every=32), mxemu.unit("h100", "bf16").replace(align_bits=12)
+    np.savez("ab.npz", a=a, b=b)
+    np.save("a.npy", a)
+    np.savetxt("b.csv", b, delimiter=",")
+    plan.save("plan.json")
+    unit.save("unit.json")
+    word = mxemu.to_bits(gemm(a, b, None, unit, plan=plan, alpha=0.3))[1, 2]
+    for files, typed in [
+        ("ab.npz", "plan.json"),
+        ("a.npy b.csv", "splits=3,promote-every=32"),
+        ("ab.npz", "hopper-16bit-split,splits=3,promote_every=32"),
+    ]:
+        report = reported(f"{files} --arch unit.json --at 1,2 --alpha 0.3 --plan {typed}")
+        assert int(report["units"][0]["word"], 16) == word
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--fmt bf16", "give A, B"),
+        ("1,2 1,2", "--fmt bf16"),
+        ("1,2 1,2,3 --fmt bf16", "must agree on K"),
+        ("1,x 1,2 --fmt bf16", "neither a file nor a list of numbers"),
+        ("missing.npz --fmt bf16", "missing.npz"),
+        ("0x10000 1 --fmt bf16", "not a word of bf16"),
+        ("0x38 1 --fmt fp8", "no one value"),
+        ("1 1 --fmt e4m3", "e4m3fnuz"),
+        ("1 1 --fmt bf16 --arc h100", "No such option"),
+        ("1 1 --fmt bf16 --at one", "--at takes integers"),
+        ("1 1 --fmt bf16 --plan splits=0", "splits must be"),
+        ("1 1 --fmt bf16 --plan ada-fp8-split", "needs splits"),
+        ("1 1 --fmt bf16 --plan none.json", "none.json"),
+        ("1 1 --fmt bf16 --scale-a 1,2", "scale_a has shape"),
+    ],
+)
+def test_bad_usage_is_one_message_and_status_2(line, message):
+    result = run(line)
+    assert result.exit_code == 2 and message in result.stderr

@@ -1,0 +1,176 @@
+import numpy as np
+import pytest
+
+import mxemu
+from mxemu import Plan, gemm, identify
+from mxemu.analysis.identify.space import candidate_plans
+from mxemu.testing import assert_bitwise
+from tests.ops.gemm.data import factors, operands
+from tests.ops.gemm.recorded import recorded_calls
+
+# Its sums keep so few bits that every change of order shows, even in 16 bits.
+COARSE = mxemu.unit("h100", "bf16").replace(align_bits=9)
+
+
+def found(identification):
+    return {(match.unit.arch, match.plan, match.call) for match in identification.matches}
+
+
+def needs_a_split(call):
+    def reproduces(plan):
+        return gemm(call.a, call.b, call.fmt, "ada", plan=plan, **call.keywords).tobytes() == call.d.tobytes()
+
+    return not any(map(reproduces, candidate_plans(call.a.shape[1], 1, None)))
+
+
+@pytest.mark.parametrize("promotion", [None, 128])
+@pytest.mark.parametrize("merge", ["serial", "pairwise"])
+def test_the_splits_of_13_real_calls_are_found_without_being_told(hardware, merge, promotion):
+    calls = [
+        call
+        for call in recorded_calls(hardware)
+        if 1 < call.plan.splits <= 16 and (call.plan.merge, call.plan.promote_every) == (merge, promotion)
+    ]
+    # For time: the shortest are the quickest to search, and 16-bit outputs have four times the candidates.
+    calls.sort(key=lambda call: (call.keywords["out"] in ("fp16", "bf16"), call.a.shape[1]))
+    chosen = filter(needs_a_split, calls)
+    for _ in range(13):
+        assert_identified(next(chosen), max_splits=16)
+
+
+def test_the_default_search_reaches_a_real_call_of_more_splits(hardware):
+    calls = (call for call in recorded_calls(hardware) if call.plan.splits > 16)
+    assert_identified(next(filter(needs_a_split, calls)))
+
+
+def assert_identified(call, **limits):
+    matches = identify(call.a, call.b, None, call.d, call.fmt, **limits, **call.keywords).matches
+    plans = {match.plan for match in matches if match.unit.arch == "ada"}
+    assert any(equivalent(plan, call) for plan in sorted(plans, key=lambda plan: plan != call.plan)), (
+        call.name
+    )
+
+
+def equivalent(plan, call):
+    """Whether the plan gives the library's bits on this call, and those of its plan on other data too."""
+    own = gemm(call.a, call.b, call.fmt, "ada", plan=plan, **call.keywords)
+    a, b = operands("e4m3", 4, call.a.shape[1], 8)
+    ours, theirs = (gemm(a, b, "e4m3", "ada", plan=each) for each in (plan, call.plan))
+    return own.tobytes() == call.d.tobytes() and ours.tobytes() == theirs.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("arch", "plan"),
+    [
+        ("cdna3", Plan()),
+        ("cdna2", Plan(promote_every=256)),
+        ("ampere", Plan(remainder="first", tile=32)),
+        ("ampere", Plan(rotate=96, tile=32)),
+        ("cdna1", Plan(splits=5, tile=32, assign="interleaved", merge="pairwise")),
+    ],
+    ids=str,
+)
+def test_the_chip_and_the_plan_are_found_and_every_match_is_one(arch, plan):
+    a, b = operands("bf16", 12, 300, 12)
+    d = gemm(a, b, "bf16", arch, plan=plan)
+    identification = identify(a, b, None, d, "bf16", max_splits=6)
+    assert (arch, plan, "gemm") in found(identification)
+    assert identification.matches[0].plan == plan
+    assert {match.unit.rule for match in identification.matches} == {mxemu.unit(arch, "bf16").rule}
+    for match in identification.matches:
+        assert_bitwise(gemm(a, b, None, match.unit, plan=match.plan), d)
+    assert not identification.nearest and repr(plan) in str(identification)
+
+
+@pytest.mark.parametrize("field", ["partials", "running_sum"])
+def test_a_merge_in_the_output_format_is_found(field):
+    a, b = operands("bf16", 12, 300, 12)
+    plan, keywords = Plan(splits=3, **{field: "bf16"}), {"alpha": 0.3, "bias": factors(12)}
+    d = gemm(a, b, None, COARSE, plan=plan, out="bf16", **keywords)
+    matches = identify(a, b, None, d, "bf16", arch=COARSE, max_splits=4, **keywords).matches
+    assert matches[0].plan == plan and all(getattr(match.plan, field) == "bf16" for match in matches)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "rounding"), [("tf32", "rz"), ("tf32", "rna"), ("bf16", None), ("fp32", None)], ids=str
+)
+def test_how_float32_was_converted_is_found(fmt, rounding):
+    a, b = operands("fp32", 8, 32, 8)
+    a[0, 0] = 1 + 2**-11  # a tie, which tells rna from rne
+    d = gemm(a, b, fmt, "mi300x", plan=Plan(input_rounding=rounding))
+    matches = identify(a, b, None, d, "fp32", arch="mi300x").matches
+    assert {(match.unit.a_format.name, match.plan.input_rounding) for match in matches} == {(fmt, rounding)}
+
+
+def test_a_c_that_starts_the_chain_is_told_from_one_added_last():
+    (a, b), c = operands("bf16", 8, 32, 8), factors(8, 8)
+    chained, added = mxemu.mfma(a, b, c, "bf16", "a100"), gemm(a, b, "bf16", "a100", c=c)
+    assert found(identify(a, b, c, chained, "bf16", arch="a100")) == {("ampere", Plan(), "mfma")}
+    assert found(identify(a, b, c, added, "bf16", arch="a100")) == {("ampere", Plan(), "gemm")}
+
+
+def test_block_wise_scales_and_batches_are_searched():
+    a, b = operands("e4m3", 8, 512, 8)
+    a, plan = a.reshape(2, 4, 512), Plan(splits=2, tile=128, assign="interleaved")
+    scales = {"scale_a": factors(2, 4, 4), "scale_b": factors(4, 1), "scale_block": (1, 128, 128)}
+    d = gemm(a, b, "e4m3", "ada", plan=plan, **scales)
+    assert ("ada", plan, "gemm") in found(identify(a, b, None, d, "e4m3", arch="ada", max_splits=4, **scales))
+
+
+def test_one_wrong_bit_anywhere_makes_a_near_miss():
+    a, b = operands("bf16", 90, 200, 80)
+    d = gemm(a, b, "bf16", "h100", plan=Plan(splits=2, assign="interleaved"))
+    d.view(np.uint32)[77, 3] ^= 1
+    identification = identify(a, b, None, d, "bf16", arch=["mi300x", "h100"], max_splits=4)
+    best = identification.nearest[0]
+    assert not identification.matches
+    assert (best.unit.arch, best.plan.assign, best.mismatches) == ("hopper", "interleaved", 1)
+    counts = [match.mismatches for match in identification.nearest]
+    assert counts == sorted(counts) and "No match" in str(identification)
+
+
+def test_where_very_many_match_exactly_those_are_listed():
+    a, b = operands("bf16", 2, 256, 2)
+    d = gemm(a, b, "bf16", "h100", out="bf16")
+    plans = candidate_plans(256, 4, "bf16")
+    expected = [p for p in plans if gemm(a, b, "bf16", "h100", plan=p, out="bf16").tobytes() == d.tobytes()]
+    matches = identify(a, b, None, d, "bf16", arch="h100", instruction="wgmma", max_splits=4).matches
+    assert [match.plan for match in matches] == expected
+    assert 20 < len(expected) < len(plans)
+
+
+def test_a_search_that_stops_confirming_says_so(monkeypatch):
+    monkeypatch.setitem(identify.__globals__, "_CONFIRMATION_WORK", 0)
+    arguments = np.ones((2, 512)), np.ones((512, 2)), None, np.full((2, 2), 512), "bf16"
+    brief, whole = (identify(*arguments, arch=COARSE, max_splits=4, exhaustive=x) for x in (False, True))
+    assert len(brief.matches) == 32 and "exhaustive=True" in str(brief)
+    assert len(whole.matches) == 32 + brief.unconfirmed and not whole.unconfirmed
+
+
+def test_plans_of_ones_own_replace_the_search():
+    a, b = operands("bf16", 8, 300, 8)
+    odd = Plan(splits=3, tile=48, remainder="first")
+    d = gemm(a, b, "bf16", "h100", plan=odd)
+    assert found(identify(a, b, None, d, "bf16", arch="h100", plan=[Plan(), odd])) == {
+        ("hopper", odd, "gemm")
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"d": np.ones((3, 2), np.float32)}, r"d has shape \(3, 2\)"),
+        ({"d": np.full((2, 3), 0.1)}, "not fp32 numbers"),
+        ({"arch": "h1000"}, "unknown GPU"),
+        ({"arch": []}, "arch is empty"),
+        ({"arch": "v100"}, "volta has no instruction for bf16"),
+        ({"plan": Plan(promote_every=1)}, "would cut an instruction"),
+        ({"max_splits": 0}, "max_splits must be"),
+        ({"scale": 2}, "unknown keyword"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bad_arguments_are_refused(changes, message):
+    a, b = operands("bf16", 2, 16, 3)
+    with pytest.raises(mxemu.MxemuError, match=message):
+        identify(**{"a": a, "b": b, "c": None, "d": np.ones((2, 3), np.float32), "fmt": "bf16"} | changes)

@@ -1,0 +1,142 @@
+"""Matrices in text: the same values as from a clean file, or an error that names the line and the cause."""
+
+import numpy as np
+import pytest
+
+import mxemu
+from tests.matrices.samples import SAVINGS, written
+
+VALUES = [[1.5, -2.25, 1234.5], [0.125, 3.0, 2e-07]]
+CLEAN = "1.5,-2.25,1234.5\n0.125,3,2e-07\n"
+FORMS = {
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned columns": "  1.5000  -2.2500\t\t1234.5\n  0.1250   3.0000\t\t2.0E-07\n",
+    "comma and space": CLEAN.replace(",", ", "),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": "1,5;-2,25;1234,5\n0,125;3;2,0E-07\n",
+    "decimal commas and tabs": "1,5\t-2,25\t1234,5\n0,125\t3\t2e-07\n",
+    "decimal commas and spaces": "1,5 -2,25 1234,5\n0,125 3 2e-07\n",
+    "quoted decimal commas": '"1,5","-2,25","1234,5"\n"0,125",3,2e-07\n',
+    "header": "x,y,z\n" + CLEAN,
+    "header of hex letters": "a,b,c\n" + CLEAN,
+    "title and header": "Weights of layer 3, May 2025,,\n,,\nk1,k2,k3\n" + CLEAN,
+    "title with commas": "Weights, rounded, then scaled, by rows\n" + CLEAN,
+    "Excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "pandas": ",0,1,2\n0,1.5,-2.25,1234.5\n1,0.125,3.0,2e-07\n",
+    "pandas with tabs": "\t0\t1\t2\n0\t1.5\t-2.25\t1234.5\n1\t0.125\t3.0\t2e-07\n",
+    "R's write.csv": '"","V1","V2","V3"\n"1",1.5,-2.25,1234.5\n"2",0.125,3,2e-07\n',
+    "R's write.table": '"V1" "V2" "V3"\n"1" 1.5 -2.25 1234.5\n"2" 0.125 3 2e-07\n',
+    "named rows": "first,1.5,-2.25,1234.5\nsecond,0.125,3,2e-07\n",
+    "trailing separators": CLEAN.replace("\n", ",\n") + ",,,\n",
+    "NumPy's print": "[[ 1.5 -2.25 1234.5]\n [ 0.125 3. 2.e-07]]\n",
+    "MATLAB code": "A = [1.5, -2.25, 1234.5;\n     0.125, 3, 2e-07];\n",
+    "Octave": "# Created by Octave 9\n# name: A\n# type: matrix\n# rows: 2\n" + CLEAN.replace(",", " "),
+    "Fortran": "+1.5D0 -2.25D0 1.2345D+03\n.125 3. 2D-7\n",
+    "typeset minus": CLEAN.replace("-2", "\N{MINUS SIGN}2"),
+    "hex-floats": "0x1.8p0,-0X1.2P+1,1234.5\n0x1p-3,3,2e-07\n",
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    return lambda content, *fmt, **options: mxemu.load_matrix(
+        written(tmp_path / "m.csv", content), *fmt, **options
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_values(load, form):
+    for saving in SAVINGS.values():
+        assert load(saving(FORMS[form])).tolist() == VALUES
+
+
+@pytest.mark.parametrize("rows", ["1,2 3,4", "0,1 1,0", "0,1,2 3,4,5", "1,2,3 4.5,5,6", "1 2.5", "0,1,2"])
+def test_small_examples_are_data(load, rows):
+    assert load(rows.replace(" ", "\n")).tolist() == [
+        list(map(float, row.split(","))) for row in rows.split()
+    ]
+
+
+def test_spellings_of_inf_nan_and_zero(load):
+    values = load("inf,+Infinity,1.#INF\n-Inf,-INF,-∞\nnan,NaN,-nan(ind)\n-0,-0.0,-0x0p0\n")
+    assert values[:2].tolist() == [[np.inf] * 3, [-np.inf] * 3] and np.isnan(values[2]).all()
+    assert mxemu.to_bits(values[3]).tolist() == [1 << 63] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("0x3c00 0XBE00", {}),
+        ("3C00,be00", {}),
+        ("3f800000 bfc00000", {}),
+        ("0011110000000000 1011111000000000", {}),
+        ("3c00 be00", {"bits": True}),
+    ],
+)
+def test_bit_patterns_come_back_in_their_format(load, text, options):
+    values = load(text, "fp16", **options)
+    assert (values.dtype, values.tolist()) == (np.float16, [[1, -1.5]])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "option", "readings"),
+    [
+        (
+            "0,1,2\n1.5,2,3\n",
+            "column labels or data",
+            "header",
+            {True: [[1.5, 2, 3]], False: [[0, 1, 2], [1.5, 2, 3]]},
+        ),
+        ("1,05\n2,50\n", "two numbers or one", "decimal", {",": [[1.05], [2.5]], ".": [[1, 5], [2, 50]]}),
+        ("0,1,2\n7,8,5\n", "column labels or data", "header", {True: [[7, 8, 5]]}),
+        ("x\n1,5\n2,5\n", "two numbers or one", "decimal", {",": [[1.5], [2.5]]}),
+        ("1,500\t2\n", "decimals or thousands", "decimal", {",": [[1.5, 2]]}),
+        ("1.500;2\n", "decimals or thousands", "decimal", {".": [[1.5, 2]]}),
+        ("4000 0000\n", "a value or a bit pattern", "bits", {True: [[2, 0]], False: [[4000, 0]]}),
+    ],
+)
+def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings):
+    with pytest.raises(ValueError, match=f"m.csv, line [12]: .*{cause}.*--{option}"):
+        load(text, "fp16")
+    for choice, values in readings.items():
+        assert load(text, "fp16", **{option: choice}).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "the file is empty"),
+        ("# nothing\n", "no row of numbers"),
+        ("x,y\n", "no row of numbers"),
+        ("1.5,2\n3\n", "line 2: 1 entries, where line 1 has 2"),
+        ("1.5,,2\n", "line 1: in column 2, the entry is empty"),
+        ('x\n1.5\n""\n2.5\n', "line 3: in column 1, the entry is empty"),
+        ('x\n""\n2.5\n', "line 2: in column 1, the entry is empty"),
+        ("x,y,z\n1.5,2,\n3,4,\n", "line 2: 2 entries, where the header has 3"),
+        ("1.5,2\n#N/A,4\n5,6\n", "line 2: in column 1, '#N/A' is not a number"),
+        ("1.5,#DIV/0!\n3,#NUM!\n", "line 1: in column 2, '#DIV/0!' is not a number"),
+        ("#VALUE!\n1.5\n", "line 1: in column 1, '#VALUE!' is not a number"),
+        ("#####,2\n1.5,2\n", "line 1: in column 1, '#####' is not a number"),
+        ("1.5x,2y\n3,4\n", "line 1: in column 1, '1.5x' is not a number"),
+        ("l.5,2\n3,4\n", "line 1: in column 1, 'l.5' is not a number"),
+        ("1.5,2\nx,y\n3,4\n", "line 2: in column 1, 'x' is not a number"),
+        ("1.5,1_000\n", "'1_000' is not a number"),
+        ("1.5,2+3j\n", "is not a number"),
+        ("1.5,1e999\n", "beyond the range of float64"),
+        ("1.5,0x1.00000000000001p0\n", "not exactly a float64"),
+        ('"1,234.5",2.5\n', "no thousands separators"),
+        ("0x3c00,0x4000\n", "a bit pattern, which needs its format"),
+        ("[1 2; 3 4]\n", "put each row on its own line"),
+        ("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 0.5\n", "Matrix Market"),
+        ("# Created by Octave 9\n# name: A\n1 2\n# name: B\n3 4\n", "more than one plain matrix"),
+    ],
+)
+def test_nothing_is_dropped_or_guessed(load, tmp_path, text, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        load(text)
+    assert str(caught.value).startswith(str(tmp_path / "m.csv"))
+
+
+def test_a_fault_far_down_names_its_line(load):
+    with pytest.raises(ValueError, match="line 3001: in column 2, 'x'"):
+        load(f"1.5,{'0' * 400}\n" * 3000 + "1.5,x\n")

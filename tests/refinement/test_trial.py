@@ -1,0 +1,31 @@
+"""The search's own kernel must agree with the emulator, or it would refute true rules."""
+
+import numpy as np
+import pytest
+
+from mxemu.probes import suites
+from mxemu.probes.cases import Cases, Signature, emulate
+from mxemu.refinement.space import Space
+from mxemu.refinement.stress import sparse_cases
+from mxemu.refinement.trial import Answered, Trial
+from tools.refine_campaign import made_up
+
+
+@pytest.mark.parametrize("first", range(0, 120, 30))
+def test_a_row_is_wrong_exactly_where_its_unit_is(first):
+    random = np.random.default_rng(first)
+    for seed in range(first, first + 30):
+        hidden, k = made_up(seed)
+        signature = Signature.of(hidden)._replace(k=k)
+        cases = Cases.joined(
+            [sparse_cases(signature, random, 200, 2), suites.suite_cases(signature, 0, 0, 45)]
+        )
+        d = emulate(hidden, cases, path="general")
+        space = Space(hidden.rule.family, signature)
+        own = space.row_with({**space.values_of(space.row_like(hidden.rule)), "step": hidden.step})
+        trial, is_nan = Trial(signature, Answered(cases, d)), signature.d_format.is_nan
+        assert trial.losses(space, own).by_model == 0, seed
+        for row in random.permutation(space.neighbours(own))[:3]:
+            found = emulate(space.unit(row, hidden.nan), cases, path="general")
+            wrong = (found != d) & ~(is_nan(found) & is_nan(d))
+            assert ((trial.losses(space, row).by_case > 0) == wrong).all(), seed

@@ -1,0 +1,128 @@
+"""The evidence that units carry, the quoted results and the catalogue, each held to the data."""
+
+import json
+from collections import Counter
+
+import pytest
+
+import mxemu
+from mxemu.results import read_sets
+from mxemu.results.discover import reference_folder
+from mxemu.units.architectures import ARCHITECTURES, all_units
+from mxemu.units.evidence import counts_of
+from mxemu.units.evidence_questions import QUESTIONS
+from tests.cli.commands import refusal, report, run
+from tools import derive_evidence
+
+
+def test_stored_counts_and_digests_are_those_of_the_data(hardware):
+    assert json.loads(derive_evidence.EVIDENCE.read_text()) == derive_evidence.evidence(hardware)
+    assert json.loads(derive_evidence.CATALOGUE.read_text()) == derive_evidence.catalogue(hardware)
+
+
+def test_each_result_counts_for_one_unit(hardware):
+    """Counted here from the labels alone, without the readers."""
+    expected = Counter()
+    for entry in json.loads((hardware / "index.json").read_text()):
+        expected[entry["arch"], entry["a_fmt"], entry["d_fmt"], "raw"] += entry["results"]
+    for case in map(json.loads, (hardware / "cases.jsonl").read_text().splitlines()):
+        expected[case["arch"], case["a_fmt"], case["d_fmt"], case["evidence"]] += 1
+    counted = Counter()
+    for unit in all_units():
+        for kind in ("raw", "stated", "paper"):
+            counted[unit.arch, unit.a_format.name, unit.d_format.name, kind] += getattr(
+                counts_of([unit]), kind
+            )
+    assert +counted == expected
+
+
+def test_results_through_another_instruction_are_shown_apart():
+    evidence = mxemu.unit("h100", "fp16").evidence
+    assert (evidence.kind, evidence.total, evidence.other_instructions.raw) == ("inferred", 0, 10_000)
+    measured = mxemu.unit("h100", "fp16", instruction="wmma").evidence
+    assert str(measured).startswith("raw: 10,000 raw (H100, H200)\n")
+    assert not mxemu.unit("h100", "e4m3", instruction="mma.sync").evidence.other_instructions
+
+
+@pytest.mark.parametrize(
+    ("arch", "fmt", "kind"),
+    [
+        ("mi300x", "bf16", "raw"),
+        ("b200", "e4m3", "stated"),
+        ("mi100", "fp16", "paper"),
+        ("a100", "fp64", "inferred"),
+    ],
+)
+def test_a_unit_has_its_best_kind(arch, fmt, kind):
+    assert mxemu.unit(arch, fmt).evidence.kind == kind
+
+
+def test_a_changed_unit_has_no_evidence(tmp_path):
+    changed = mxemu.unit("a100", "fp16").replace(align_bits=24)
+    assert not changed.evidence and not changed.evidence.total
+    changed.save(tmp_path / "mine.json")
+    assert "none: custom" in run("list", tmp_path / "mine.json")
+
+
+@pytest.mark.parametrize("question", QUESTIONS, ids=lambda text: text[:40])
+def test_each_open_question_concerns_some_units(question):
+    assert 0 < sum(map(QUESTIONS[question], all_units())) < len(all_units())
+
+
+def test_list_gives_each_vendors_counts():
+    shown = run("list")
+    assert "AMD: 232 raw, 10 stated, 472 paper.\nNVIDIA: 10,416,062 raw, 38 stated." in shown
+    assert all(f"\n{name} " in shown for name in ARCHITECTURES)
+
+
+def test_list_shows_a_gpus_units_and_open_questions():
+    rows = run("list", "AMD Instinct MI250X", "--fmt", "bf16").splitlines()
+    assert rows[2].split()[:2] == ["cdna2", "v_mfma_f32_16x16x16bf16_1k"] and "12 paper" in rows[2]
+    assert any("No raw capture of this chip is public" in row for row in rows)
+    [unit] = report("list", "t4", "--fmt", "fp16")["units"][:1]
+    assert (unit["evidence"]["raw"], unit["evidence"]["devices"]) == (525_568, ["RTX 2060"])
+
+
+def test_list_refuses_what_does_not_exist():
+    assert "near: MI300" in refusal("list", "mi301")
+    assert "e4m3fnuz" in refusal("list", "mi300x", "--fmt", "e4m3")
+    assert "no GPU has an instruction for fp16,bf16" in refusal("list", "--fmt", "fp16,bf16")
+
+
+def test_a_bare_verify_checks_quoted_results_of_every_architecture():
+    found = report("verify")
+    assert (found["results"], found["mismatches"]) == (47, 0)
+    assert {entry["arch"] for entry in found["sets"]} == set(ARCHITECTURES)
+    sources = json.loads(derive_evidence.CATALOGUE.read_text())["sources"]
+    assert {entry["source"] for entry in found["sets"]} <= sources.keys()
+    assert all(source[name] for source in sources.values() for name in ("licence", "address", "how_to_get"))
+
+
+def rows_of(results):
+    for tiles in results.chunks():
+        arrays = map(tiles.dots().get, results.labels.formats)
+        yield from zip(*(map(bytes, x.reshape(tiles.d.size, -1)) for x in arrays), strict=True)
+
+
+def test_quoted_results_are_their_sources(hardware):
+    published = read_sets([hardware / "cases.jsonl", hardware / "index.json"])
+    for quoted in read_sets(reference_folder()):
+        alike = [other for other in published if (other.labels, other.k) == (quoted.labels, quoted.k)]
+        assert set(rows_of(quoted)) <= {row for other in alike for row in rows_of(other)}, quoted.name
+
+
+def table_rows(page, *firsts):
+    lines = (derive_evidence.CATALOGUE.parents[1] / page).read_text().splitlines()
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| ")]
+    return [row for row in rows if row[0] in firsts]
+
+
+def test_the_manuals_counts_are_the_catalogues():
+    expected = Counter()
+    for name, source in json.loads(derive_evidence.CATALOGUE.read_text())["sources"].items():
+        for entry in (entry for entry in source["sets"] if "unit" in entry):
+            expected[entry["unit"].split()[0], entry["device"], entry["evidence"], name] += entry["results"]
+    rows = table_rows("docs/validation.md", *ARCHITECTURES)
+    assert {(*row[:3], row[5]): int(row[3].replace(",", "")) for row in rows} == expected
+    kinds = Counter(unit.evidence.kind for unit in all_units())
+    assert {row[0]: int(row[2]) for row in table_rows("docs/validation.md", *kinds)} == kinds

@@ -1,0 +1,16 @@
+"""Every public result, through the command that a user runs."""
+
+from collections import Counter
+
+from tests.cli.commands import report
+
+
+def test_every_public_result_is_reproduced(hardware):
+    found = report("verify", hardware)
+    results = Counter()
+    for entry in found["sets"]:
+        results[entry["layout"]] += entry["results"]
+    assert results == {"tiles": 10_416_024, "single cases": 790, "text files": 1_000}
+    assert [(entry["calls"], entry["results"]) for entry in found["gemms"]] == [(2_080, 1_550_740)]
+    assert [entry["name"] for entry in found["sets"] + found["gemms"] if entry["mismatches"]] == []
+    assert found["ok"] and not found["skipped"]
