@@ -18,9 +18,9 @@ from .ops.multiword import multiword as multiword
 from .ops.products import dot as dot
 from .ops.products import mfma as mfma
 from .ops.quantize import quantize as quantize
-from .probes.captured import Captures as Captures
 from .probes.runner import Runner as Runner
 from .refinement import refine as refine
+from .results.captures.stored import Captures as Captures
 from .results.saving import save_dump as save_dump
 from .units.loading import load_unit as load_unit
 from .units.lookup import unit as unit

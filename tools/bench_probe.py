@@ -14,11 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import mxemu
-from mxemu.probes import capture, capture_compact, kits, suites
-from mxemu.probes.capture_report import report
+from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.probes.vectors import as_cases, targeted
+from mxemu.results.captures import compact as compact_form
+from mxemu.results.captures import full as full_form
+from mxemu.results.captures.report import report
 from mxemu.units.record import Unit
 
 UNITS = [("mi250x", "fp16"), ("h100", "e4m3")]
@@ -55,7 +57,7 @@ def measure(unit: Unit, cases: int, folder: Path) -> dict[str, str]:
     kits.write_folder(folder, {**kits.kit_files([unit]), "idle.cpp": IDLE_HOST.encode()})
     subprocess.run(["g++", "-O2", "-std=c++17", "idle.cpp", "-o", "idle"], cwd=folder, check=True)
     vectors = as_cases(targeted(signature))
-    full = capture.record(folder / "full", EmulatedRunner(unit), signature, vectors, cases=cases)
+    full = full_form.record(folder / "full", EmulatedRunner(unit), signature, vectors, cases=cases)
     compact = folder / "compact"
 
     def generate() -> None:
@@ -63,7 +65,7 @@ def measure(unit: Unit, cases: int, folder: Path) -> dict[str, str]:
             suites.suite_chunk(signature, 0, index, count)
 
     def compacted(model: Unit | None) -> str:
-        capture_compact.write_compact(compact, full, model, report(full, model).tally)
+        compact_form.write_compact(compact, full, model, report(full, model).tally)
         return f"{compact.stat().st_size:,} bytes"
 
     idle = [folder / "idle", str(cases)]

@@ -15,13 +15,14 @@ from mxemu.cli.scheduler import scheduler_options
 from mxemu.errors import InputError
 from mxemu.files import refuse_overwrite
 from mxemu.formats import E4M3, FP32, FP64, UE4M3, UE8M0, format_named
-from mxemu.probes import capture, capture_compact, kits, suites
-from mxemu.probes.capture_report import find_captures
+from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature
 from mxemu.probes.kits.folder import DEFAULT_CASES
 from mxemu.probes.protocol import checked_signature, describe
 from mxemu.probes.runner import EmulatedRunner, Runner, RunnerError
 from mxemu.probes.vectors import as_cases, targeted
+from mxemu.results.captures import compact, full
+from mxemu.results.captures.report import find_captures
 from mxemu.tasks import open_executor
 from mxemu.units.architectures import architecture_named
 from mxemu.units.lookup import format_pair, unit
@@ -221,17 +222,17 @@ def _kit_units(names: _Names, arch: str) -> list[Unit]:
 
 def _capture(
     device: Runner | EmulatedRunner, signature: Signature, folder: Path, cases: int, seed: int, force: bool
-) -> capture.Capture:
+) -> full.FullCapture:
     suites.check_suite(cases, seed)
     stem = folder / kits.signature_name(signature)
-    path = Path(f"{stem}{capture.SUFFIX}")
-    refuse_overwrite(f"{stem}{capture_compact.SUFFIX}", force=force or path.exists())
+    path = Path(f"{stem}{full.SUFFIX}")
+    refuse_overwrite(f"{stem}{compact.SUFFIX}", force=force or path.exists())
     vectors = as_cases(targeted(signature))
     kits.make_folder(folder)
     try:
         with progress_bar("Capturing") as advance:
             suite: dict[str, Any] = {"cases": cases, "seed": seed}
-            return capture.record(path, device, signature, vectors, force=force, progress=advance, **suite)
+            return full.record(path, device, signature, vectors, force=force, progress=advance, **suite)
     except RunnerError as error:
         if not path.exists():
             raise

@@ -10,11 +10,12 @@ import click
 from mxemu.cli.output import plain, print_json, print_table, progress_bar
 from mxemu.errors import InputError
 from mxemu.files import refuse_overwrite
-from mxemu.probes import capture_compact, kits
-from mxemu.probes.capture import Capture
-from mxemu.probes.capture_check import model_for
-from mxemu.probes.capture_report import Report, report, stem
+from mxemu.probes import kits
 from mxemu.probes.protocol import describe
+from mxemu.results.captures import compact
+from mxemu.results.captures.check import model_for
+from mxemu.results.captures.record import Capture
+from mxemu.results.captures.report import Report, report, stem
 from mxemu.units.record import Unit
 
 _EXAMPLES_SHOWN = 3
@@ -39,7 +40,7 @@ def report_on(
             found = report(capture, model, executor=executor, progress=advance)
         if target:
             kits.make_folder(target.parent)
-            capture_compact.write_compact(target, capture, model, found.tally)
+            compact.write_compact(target, capture, model, found.tally)
         if not as_json:
             _print_report(found, target)
         reports.append(found)
@@ -53,7 +54,7 @@ def report_on(
 
 
 def _compact_paths(captures: Sequence[Capture], folder: Path, force: bool) -> list[Path]:
-    paths = [folder / (stem(capture) + capture_compact.SUFFIX) for capture in captures]
+    paths = [folder / (stem(capture) + compact.SUFFIX) for capture in captures]
     for path, count in Counter(paths).items():
         if count > 1:
             raise InputError(f"{count} captures would become {path}; read them one at a time")
@@ -69,7 +70,7 @@ def _mismatches(found: Report) -> str:
     )
 
 
-def _print_report(found: Report, compact: Path | None) -> None:
+def _print_report(found: Report, written: Path | None) -> None:
     capture, said = found.capture, found.capture.labels
     click.echo(plain(f"{capture.path}: {describe(capture.signature)}"))
     device = ", ".join(filter(None, said[1:])) or "an unnamed device"
@@ -87,7 +88,7 @@ def _print_report(found: Report, compact: Path | None) -> None:
         click.echo(plain(f"\n{asked} against {found.model}: {_mismatches(found)} mismatches."))
     for example in found.tally.examples[:_EXAMPLES_SHOWN]:
         click.echo(f"  {example['where']}: the device gave {example['device']}, the model {example['model']}")
-    click.echo(plain(f"Wrote {compact}.\n") if compact else "")
+    click.echo(plain(f"Wrote {written}.\n") if written else "")
 
 
 def _print_features(found: Report) -> None:

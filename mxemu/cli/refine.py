@@ -16,12 +16,12 @@ from mxemu.cli.names import format_names
 from mxemu.cli.output import force_option, json_option, plain, print_json, print_table, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.errors import InputError
-from mxemu.probes.captured import Captures
 from mxemu.probes.protocol import describe
 from mxemu.probes.runner import Runner
 from mxemu.refinement import Counterexample, Fit, refine
 from mxemu.refinement.journal import REPORT_FILE, UNIT_FILE
 from mxemu.refinement.result import AnyNan
+from mxemu.results.captures.stored import Captures
 from mxemu.units.lookup import unit
 from mxemu.units.record import Unit
 from mxemu.units.rules import FLUSH_SITES

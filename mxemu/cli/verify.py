@@ -8,9 +8,9 @@ import click
 from mxemu.cli.names import arch_or_unit, format_names
 from mxemu.cli.output import json_option, print_json, progress_bar
 from mxemu.cli.scheduler import scheduler_options
-from mxemu.cli.verify_captures import sets_and_captures
 from mxemu.cli.verify_report import build_report, print_report
 from mxemu.matrices.words import NOTATIONS
+from mxemu.results.captures.sets import sets_and_captures
 from mxemu.results.discover import reference_folder
 from mxemu.results.harness import Harness
 from mxemu.results.record import Labels

@@ -1,1 +1,1 @@
-"""From an unknown GPU to a model: targeted vectors, random suites, GPU kits and refinement."""
+"""What a device is asked, and how: targeted vectors, random suites, runners and kits."""

@@ -8,7 +8,6 @@ from mxemu.errors import InputError, InputTypeError, checked_count
 from mxemu.files import PathLike
 from mxemu.formats import FP32, FP64
 from mxemu.probes import suites
-from mxemu.probes.captured import Captures
 from mxemu.probes.cases import Signature
 from mxemu.probes.protocol import describe
 from mxemu.probes.runner import EmulatedRunner, Runner
@@ -19,6 +18,7 @@ from mxemu.refinement.loop import Progress
 from mxemu.refinement.recorded import RecordedLoop
 from mxemu.refinement.result import Fit
 from mxemu.refinement.space import Space
+from mxemu.results.captures.stored import Captures
 from mxemu.tasks import open_executor
 from mxemu.units.lookup import format_pair, unit
 from mxemu.units.record import MAX_DIMENSION, Unit

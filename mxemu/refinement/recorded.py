@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mxemu.errors import InputError
-from mxemu.probes.captured import Captures
 from mxemu.probes.protocol import describe
 from mxemu.refinement.journal import digest
 from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
@@ -13,6 +12,7 @@ from mxemu.refinement.result import Counterexample, Fit
 from mxemu.refinement.shrink import keys, sparsest
 from mxemu.refinement.space import Space
 from mxemu.refinement.trial import Answered
+from mxemu.results.captures.stored import Captures
 
 # The first pool holds about this many factors, and a batch this many.
 _POOL_FACTORS = 1 << 14

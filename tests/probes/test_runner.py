@@ -10,9 +10,10 @@ import pytest
 
 import mxemu
 from mxemu.errors import InputError, InputTypeError
-from mxemu.probes import capture, suites
+from mxemu.probes import suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import EmulatedRunner, RunnerError
+from mxemu.results.captures import full
 from tests.probes.command import probe
 
 UNIT = mxemu.unit("v100", "fp16")
@@ -90,7 +91,7 @@ def test_finished_chunks_are_kept_and_never_asked_again(fault, complaint):
     message = probe(line + " --timeout 3" * (fault == HANG), status=2).stderr
     assert complaint in message
     assert "The finished chunks are kept in out/k4-fp16-fp32.capture" in message
-    assert capture.read_full("out/k4-fp16-fp32.capture").suite_size == suites.CHUNK_CASES
+    assert full.read_full("out/k4-fp16-fp32.capture").suite_size == suites.CHUNK_CASES
 
     runner(f"assert count != {suites.CHUNK_CASES}")
     (entry,) = json.loads(probe(f"{line} --json").stdout)["captures"]

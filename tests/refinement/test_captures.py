@@ -7,10 +7,11 @@ import pytest
 
 import mxemu
 from mxemu.errors import InputError
-from mxemu.probes import capture, suites, vectors
+from mxemu.probes import suites, vectors
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.results import read_sets, write_dump
+from mxemu.results.captures import full
 from mxemu.results.saving import save_dump
 from tests.refinement.devices import FMA, VOLTA, backwards, flipped, fma, words
 from tools import refine_campaign as campaign
@@ -78,7 +79,7 @@ def dump(path, device, count=500, unit=FMA):
 def test_a_probe_s_capture_is_refined_and_stays_model_output(tmp_path):
     hidden, signature = FMA.replace(rounding="ru", flush="b"), Signature.of(FMA)
     targeted = vectors.as_cases(vectors.targeted(signature))
-    capture.record(path := tmp_path / "run.capture", EmulatedRunner(hidden), signature, targeted, cases=3000)
+    full.record(path := tmp_path / "run.capture", EmulatedRunner(hidden), signature, targeted, cases=3000)
     seen = []
     fit = mxemu.refine(
         mxemu.Captures(path), workdir=tmp_path / "out", progress=lambda *pair: seen.append(pair)

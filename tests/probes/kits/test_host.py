@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import mxemu
-from mxemu.probes import capture, kits, protocol, suites
+from mxemu.probes import kits, protocol, suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.kits.folder import source_files
 from mxemu.probes.kits.table import has_kit, instructions_header
 from mxemu.probes.runner import RunnerError
+from mxemu.results.captures import full
 from mxemu.units.architectures import all_units
 from tests.probes.command import probe
 from tests.probes.kits.mock.device import MockGpu
@@ -92,7 +93,7 @@ def test_each_instruction_is_packed_as_its_vendor_says_and_captured(unit, built,
     write_request("request", unit, cases)
     run(*runner_of(built, unit), "request", "out", "--cases", 90, "--seed", suites.MAX_SEED)
 
-    found = capture.read_full("out")
+    found = full.read_full("out")
     assert (found.signature, found.labels.instruction) == (Signature.of(unit), unit.instruction)
     assert (found.vectors.size, found.suite_size) == (70, 90)
     assert_holds_the_models_answers(found, unit)
@@ -163,14 +164,14 @@ def test_a_capture_keeps_its_chunks_when_the_gpu_fails_and_goes_on_from_there(bu
     argv = *runner_of(built, SMALL), "request", "out", "--cases", suites.CHUNK_CASES + 30
     gpu.tamper = lambda d: None if len(gpu.launches) == 4 else d
     assert "cudaLaunchKernel failed" in run(*argv, status=2).stderr
-    assert capture.read_full("out").suite_size == suites.CHUNK_CASES
+    assert full.read_full("out").suite_size == suites.CHUNK_CASES
 
     with open("out", "ab") as stream:
         stream.write(b'{"chunk": 1, "cas')
     gpu.reset()
     run(*argv)
     assert len(gpu.launches) == 3  # the self-test, the vectors and the missing chunk
-    found = capture.read_full("out")
+    found = full.read_full("out")
     assert (found.suite_size, found.torn) == (suites.CHUNK_CASES + 30, False)
     assert_holds_the_models_answers(found, SMALL)
 
@@ -179,9 +180,9 @@ def test_the_kit_and_python_write_the_same_capture_and_continue_each_others(buil
     argv = runner_of(built, SMALL)
     record = mxemu.Runner(argv), Signature.of(SMALL), cases_for(SMALL)
     run(*argv, "request", "first", "--cases", 20, "--seed", 5)
-    capture.record("second", *record, cases=20, seed=5)
+    full.record("second", *record, cases=20, seed=5)
     assert Path("first").read_bytes() == Path("second").read_bytes()
-    assert capture.record("first", *record, cases=50, seed=5).suite_size == 50
+    assert full.record("first", *record, cases=50, seed=5).suite_size == 50
     run(*argv, "request", "second", "--cases", 50, "--seed", 5)
     assert Path("first").read_bytes() == Path("second").read_bytes()
 

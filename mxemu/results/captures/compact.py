@@ -20,10 +20,17 @@ from mxemu.errors import InputError
 from mxemu.files import PathLike, envelope, read_document, write_atomically
 from mxemu.formats import Array, Format
 from mxemu.probes import suites
-from mxemu.probes.capture import Capture, Chunk, header_fields, most_vectors, parse_header, read_vectors
-from mxemu.probes.capture_check import Check
 from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.probes.protocol import case_bytes, digest, encode, reading
+from mxemu.results.captures.check import Check
+from mxemu.results.captures.record import (
+    Capture,
+    Chunk,
+    header_fields,
+    most_vectors,
+    parse_header,
+    read_vectors,
+)
 from mxemu.units.loading import unit_from_dict
 from mxemu.units.record import Unit
 

@@ -1,12 +1,12 @@
-"""Probe captures as sets for `mxemu verify`. They are joined here, since probes lie above dumps."""
+"""Probe captures as sets for `mxemu verify`."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from mxemu.probes.capture import Capture
-from mxemu.probes.capture_check import check_part, result_labels
-from mxemu.probes.captured import is_capture, open_capture, without_twins
+from mxemu.results.captures.check import check_part, result_labels
+from mxemu.results.captures.record import Capture
+from mxemu.results.captures.stored import is_capture, open_capture, without_twins
 from mxemu.results.discover import Source, find_sources
 from mxemu.results.harness import Harness
 from mxemu.results.tally import Check, Mismatch, SeededSet, Tally

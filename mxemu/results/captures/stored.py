@@ -9,11 +9,11 @@ from typing import NamedTuple
 from mxemu.errors import FileFormatError, InputError, InputTypeError
 from mxemu.files import PathLike
 from mxemu.formats import Array
-from mxemu.probes import capture, capture_compact
-from mxemu.probes.capture import Capture
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import digest
-from mxemu.results import read_sets
+from mxemu.results.captures import compact, full
+from mxemu.results.captures.record import Capture
+from mxemu.results.discover import read_sets
 from mxemu.results.record import ResultSet
 
 
@@ -29,7 +29,7 @@ def _form(path: PathLike) -> str | None:
         return None
     with open(path, "rb") as stream:
         start = stream.read(64)
-    forms = (capture, capture_compact)
+    forms = (full, compact)
     by_content = [form.KIND for form in forms if f'"mxemu.{form.KIND}"'.encode() in start]
     by_name = [form.KIND for form in forms if os.fspath(path).endswith(form.SUFFIX)]
     return next(iter(by_content + by_name), None)
@@ -41,13 +41,13 @@ def is_capture(path: PathLike) -> bool:
 
 def open_capture(path: PathLike, *, allow_torn: bool = False) -> Capture:
     """A capture in either form."""
-    if _form(path) == capture_compact.KIND:
-        found: Capture = capture_compact.read_compact(path)
+    if _form(path) == compact.KIND:
+        found: Capture = compact.read_compact(path)
     else:
-        found = full = capture.read_full(path)
-        if full.torn and not allow_torn:
+        found = whole = full.read_full(path)
+        if whole.torn and not allow_torn:
             raise FileFormatError(
-                f"{path}: cut short after {len(full.chunks)} whole chunks; repeat the command that "
+                f"{path}: cut short after {len(whole.chunks)} whole chunks; repeat the command that "
                 "made it to go on, or keep those chunks with `mxemu probe --read`"
             )
     if not found.count:
@@ -60,7 +60,7 @@ def without_twins(captures: Iterable[Capture]) -> list[Capture]:
     distinct: dict[object, Capture] = {}
     for found in captures:
         key = found.signature, found.labels, found.chunks, digest(*found.vectors, found.vector_answers)
-        if key not in distinct or isinstance(found, capture.FullCapture):
+        if key not in distinct or isinstance(found, full.FullCapture):
             distinct[key] = found
     return list(distinct.values())
 

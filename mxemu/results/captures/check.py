@@ -7,9 +7,9 @@ import numpy as np
 from mxemu.errors import InputError
 from mxemu.formats import Array
 from mxemu.probes import suites
-from mxemu.probes.capture import Capture
 from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.probes.protocol import describe
+from mxemu.results.captures.record import Capture
 from mxemu.results.record import Labels
 from mxemu.units.architectures import architecture_named
 from mxemu.units.record import Unit

@@ -11,16 +11,26 @@ import pytest
 
 import mxemu
 from mxemu.errors import FileFormatError, InputError, InputTypeError
-from mxemu.probes import capture, capture_compact, protocol, suites
-from mxemu.probes.capture_check import Check, model_for, result_labels
-from mxemu.probes.capture_report import report
-from mxemu.probes.captured import open_capture
+from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.probes.vectors import as_cases, targeted
+from mxemu.results.captures import compact as compact_form
+from mxemu.results.captures import full as full_form
+from mxemu.results.captures.check import Check, model_for, result_labels
+from mxemu.results.captures.record import Chunk
+from mxemu.results.captures.report import report
+from mxemu.results.captures.stored import open_capture
 from tests.probes.command import mxemu_command
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 UNIT = mxemu.unit("v100", "fp16")
 SIGNATURE = Signature.of(UNIT)
 VECTORS = suites.suite_cases(SIGNATURE, 1, 0, 5)
@@ -28,11 +38,11 @@ TWO_CHUNKS = suites.CHUNK_CASES + 100
 
 
 def record(path="a.capture", unit=UNIT, *, cases=100, vectors=VECTORS, **options):
-    return capture.record(path, EmulatedRunner(unit), Signature.of(unit), vectors, cases=cases, **options)
+    return full_form.record(path, EmulatedRunner(unit), Signature.of(unit), vectors, cases=cases, **options)
 
 
 def compacted(full, model):
-    capture_compact.write_compact("a.compact.json", full, model, report(full, model).tally)
+    compact_form.write_compact("a.compact.json", full, model, report(full, model).tally)
     return open_capture("a.compact.json")
 
 
@@ -136,7 +146,7 @@ def test_a_compact_capture_gives_back_every_output(device):
 
 
 def test_mismatches_that_are_not_listed_still_fail(monkeypatch):
-    monkeypatch.setattr(capture_compact, "_MOST_LISTED", 0)
+    monkeypatch.setattr(compact_form, "_MOST_LISTED", 0)
     compact = compacted(record(unit=UNIT.replace(align_bits=20), vectors=VECTORS.select(slice(0))), UNIT)
     found = report(compact, UNIT)
     assert (found.mismatches, found.tally.exact) == (1, False)
@@ -166,7 +176,7 @@ def test_ten_million_cases_take_under_1_mb(unit, wrong):
     """The sizes are real and the digests stand-ins; tools/bench_probe.py captures the ten million."""
     signature = Signature.of(unit)
     small = record(unit=unit, cases=0, vectors=as_cases(targeted(signature)))
-    chunks = (capture.Chunk(suites.CHUNK_CASES, "0" * 64, "1" * 64),) * 200
+    chunks = (Chunk(suites.CHUNK_CASES, "0" * 64, "1" * 64),) * 200
     cases, words = (
         suites.suite_chunk(signature, 0, 0, 10),
         np.full(wrong, 2**unit.d_format.bits - 1, np.uint64),
@@ -175,7 +185,7 @@ def test_ten_million_cases_take_under_1_mb(unit, wrong):
         Check(part, suites.CHUNK_CASES, True, np.arange(wrong), cases, words, words) for part in range(1, 201)
     ]
     large = dataclasses.replace(small, chunks=chunks)
-    capture_compact.write_compact("a.json", large, unit, capture_compact.Tally(signature, checks))
+    compact_form.write_compact("a.json", large, unit, compact_form.Tally(signature, checks))
     assert open_capture("a.json").suite_size == 10_000_000
     assert Path("a.json").stat().st_size < (1_000_000 if wrong else 100_000)
 

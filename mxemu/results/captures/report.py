@@ -13,18 +13,20 @@ import numpy as np
 from mxemu.errors import FileFormatError
 from mxemu.files import PathLike
 from mxemu.formats import Array
-from mxemu.probes import capture_compact, protocol
-from mxemu.probes.capture import SUFFIX, Capture, FullCapture, Progress, header_fields
-from mxemu.probes.capture_check import Check, check_part, part_count
-from mxemu.probes.capture_compact import CompactCapture, Tally
-from mxemu.probes.captured import open_capture, without_twins
+from mxemu.probes import protocol
 from mxemu.probes.cases import Cases, emulate
 from mxemu.probes.vectors import Reading, as_cases, feature_table, targeted
+from mxemu.results.captures import compact
+from mxemu.results.captures.check import Check, check_part, part_count
+from mxemu.results.captures.compact import CompactCapture, Tally
+from mxemu.results.captures.full import SUFFIX, FullCapture
+from mxemu.results.captures.record import Capture, Progress, header_fields
+from mxemu.results.captures.stored import open_capture, without_twins
 from mxemu.tasks import run_tasks
 from mxemu.units.record import Unit
 
 ANSWER_SUFFIX = ".answer"
-_SUFFIXES = (SUFFIX, capture_compact.SUFFIX, ANSWER_SUFFIX)
+_SUFFIXES = (SUFFIX, compact.SUFFIX, ANSWER_SUFFIX)
 
 
 @dataclass(frozen=True)
