@@ -1,4 +1,4 @@
-"""Atomic writing, and the versioned JSON envelope that every stored format shares."""
+"""Atomic writing, locked folders, and the versioned JSON envelope that every stored format shares."""
 
 import json
 import os
@@ -6,8 +6,8 @@ import re
 import secrets
 import stat
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +16,7 @@ from mxemu.errors import FileFormatError, InputError
 PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 64 << 20
+LOCK_NAME = ".mxemu.lock"
 
 # A JSON string cannot span lines, so no data starts a line in these ways.
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
@@ -24,6 +25,45 @@ _COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
 def refuse_overwrite(path: PathLike, *, force: bool) -> None:
     if not force and os.path.lexists(path):
         raise InputError(f"{path} exists; choose another name, or pass --force to overwrite it")
+
+
+class FolderInUseError(InputError):
+    """Another run is writing to the same folder."""
+
+
+@contextmanager
+def locked(folder: PathLike) -> Iterator[Path]:
+    """Create a folder if need be, and keep every other run out of it, in this process or another.
+
+    The system drops the lock when its holder dies. The hidden file LOCK_NAME is removed at the end, and
+    so is a new folder that stayed empty. Raises FolderInUseError at once if the folder is taken.
+    """
+    from filelock import FileLock, Timeout
+
+    path = Path(folder)
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file, where a folder is needed")
+    with ExitStack() as cleanup:
+        for parent in reversed((path, *path.parents)):
+            if not parent.exists():
+                cleanup.callback(_quietly, parent.rmdir)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(FileLock(path / LOCK_NAME, timeout=0, thread_local=False))
+        except Timeout:
+            raise FolderInUseError(
+                f"another run is writing to {path}; wait for it to end, or choose another folder"
+            ) from None
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        # Removed while it is held: filelock rejects a lock that it wins on a removed file.
+        cleanup.callback(_quietly, (path / LOCK_NAME).absolute().unlink)
+        yield path
+
+
+def _quietly(remove: Callable[[], None]) -> None:
+    with suppress(OSError):
+        remove()
 
 
 @contextmanager

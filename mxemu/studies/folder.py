@@ -18,7 +18,7 @@ _POINT_NAME = "[0-9]" * 6 + ".json"
 
 
 class Folder:
-    """Nothing in it changes until the first point arrives, so a run that fails at once costs nothing."""
+    """Used under `locked`. Nothing in it changes until the first point arrives."""
 
     def __init__(
         self, path: PathLike, study: str, settings: Mapping[str, Any], software: dict[str, str], force: bool
@@ -26,10 +26,7 @@ class Folder:
         self.path = Path(path)
         self.record = json.loads(json.dumps({"study": study, "settings": settings, "software": software}))
         self._run = _digest([study, self.record["settings"]])
-        self._force = force
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{path} is a file; a study writes a folder")
-        self._claimed = self._holds_this_run()
+        self._claimed = not force and self._holds_this_run()
 
     def load(self, index: int) -> list[Row] | None:
         """A point's rows, if an earlier run finished it."""
@@ -67,8 +64,6 @@ class Folder:
         return self.path / _POINTS / f"{index:06}.json"
 
     def _holds_this_run(self) -> bool:
-        if self._force:
-            return False
         if not (self.path / SETTINGS).exists():
             for name in (RESULTS, FIGURE, REPORT, _POINTS):
                 refuse_overwrite(self.path / name, force=False)
@@ -86,12 +81,9 @@ class Folder:
         return True
 
     def _claim(self) -> None:
-        # Asked again, since another run may have taken the folder meanwhile.
-        if not self._holds_this_run():
-            self.path.mkdir(parents=True, exist_ok=True)
-            for pattern in (RESULTS, FIGURE, REPORT, f"{_POINTS}/{_POINT_NAME}"):
-                self._remove(pattern)
-            write_document(self.path / SETTINGS, "study", FILE_VERSION, self.record)
+        for pattern in (RESULTS, FIGURE, REPORT, f"{_POINTS}/{_POINT_NAME}"):
+            self._remove(pattern)
+        write_document(self.path / SETTINGS, "study", FILE_VERSION, self.record)
         self._claimed = True
 
     def _remove(self, pattern: str) -> None:

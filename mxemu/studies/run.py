@@ -1,16 +1,14 @@
 """Runs a study into a folder, going on from whatever an earlier run left there."""
 
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import mxemu
-from mxemu.errors import InputError, import_extra
-from mxemu.files import PathLike
+from mxemu.errors import import_extra
+from mxemu.files import PathLike, locked
 from mxemu.studies.folder import FIGURE, REPORT, RESULTS, Folder
 from mxemu.studies.report import as_csv, as_html
 from mxemu.studies.study import Row, Study
@@ -37,33 +35,27 @@ def run_study(
     from mxemu.studies.plots import as_png
 
     software = {"mxemu": mxemu.__version__, "numpy": np.__version__}
-    folder = Folder(path, study.name, study.settings(), software, force)
-    _check_writable(folder.path)
-    points = study.points()
-    costs = [study.cost(point) for point in points]
-    results = {index: rows for index in range(len(points)) if (rows := folder.load(index)) is not None}
-    waiting = [(index, point) for index, point in enumerate(points) if index not in results]
+    with locked(path):
+        folder = Folder(path, study.name, study.settings(), software, force)
+        points = study.points()
+        costs = [study.cost(point) for point in points]
+        results = {index: rows for index in range(len(points)) if (rows := folder.load(index)) is not None}
+        waiting = [(index, point) for index, point in enumerate(points) if index not in results]
 
-    done, total = sum(costs[index] for index in results), sum(costs)
-    progress(done, total)
-    if scheduler is None and workers is None:
-        workers = study.default_workers
-    with open_executor(scheduler, workers=workers) as executor:
-        for (index, _), rows in run_tasks(partial(_measure, study), waiting, executor=executor):
-            folder.save(index, rows)
-            results[index] = rows
-            progress(done := done + costs[index], total)
+        done, total = sum(costs[index] for index in results), sum(costs)
+        progress(done, total)
+        if scheduler is None and workers is None:
+            workers = study.default_workers
+        with open_executor(scheduler, workers=workers) as executor:
+            for (index, _), rows in run_tasks(partial(_measure, study), waiting, executor=executor):
+                folder.save(index, rows)
+                results[index] = rows
+                progress(done := done + costs[index], total)
 
-    rows = [row for index in sorted(results) for row in results[index]]
-    figure = as_png(study.title, study.panels(rows))
-    folder.finish({RESULTS: as_csv(rows), FIGURE: figure, REPORT: as_html(study, rows, figure)})
+        rows = [row for index in sorted(results) for row in results[index]]
+        figure = as_png(study.title, study.panels(rows))
+        folder.finish({RESULTS: as_csv(rows), FIGURE: figure, REPORT: as_html(study, rows, figure)})
     return Outcome(rows, len(points), len(points) - len(waiting))
-
-
-def _check_writable(path: Path) -> None:
-    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"cannot write {path}: {nearest} is not a writable folder")
 
 
 def _measure(study: Study[Any], task: tuple[int, Any]) -> list[Row]:

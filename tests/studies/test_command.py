@@ -104,7 +104,7 @@ def test_bad_usage_is_one_message_and_no_folder(study, folder, words, message):
 def test_a_folder_cannot_be_a_file_or_lie_in_one(study, folder):
     folder.write_text("mine")
     assert "is a file" in study(SMALL, status=2).stderr
-    assert "not a writable folder" in study(SMALL, status=2, output=folder / "inside").stderr
+    assert "cannot write" in study(SMALL, status=2, output=folder / "inside").stderr
 
 
 def test_a_missing_extra_is_named_before_any_work(study, folder, monkeypatch):
