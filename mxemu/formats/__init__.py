@@ -1,6 +1,6 @@
 """Number formats as frozen records, and their names."""
 
-from mxemu.formats.record import Array, Format, Specials
+from mxemu.formats.record import Array, Format, FormatLike, FormatsLike, Specials
 from mxemu.formats.table import (
     BF16,
     E2M1,
@@ -14,9 +14,15 @@ from mxemu.formats.table import (
     FP16,
     FP32,
     FP64,
+    INT4,
+    INT8,
+    INT32,
+    INTEGER_FORMATS,
     TF32,
     UE4M3,
     UE8M0,
+    UINT4,
+    UINT8,
     format_named,
     format_of_dtype,
 )
@@ -34,11 +40,19 @@ __all__ = [
     "FP16",
     "FP32",
     "FP64",
+    "INT4",
+    "INT8",
+    "INT32",
+    "INTEGER_FORMATS",
     "TF32",
     "UE4M3",
     "UE8M0",
+    "UINT4",
+    "UINT8",
     "Array",
     "Format",
+    "FormatLike",
+    "FormatsLike",
     "Specials",
     "format_named",
     "format_of_dtype",

@@ -1,13 +1,16 @@
-"""A binary floating-point format: its fields, and what follows from them."""
+"""A number format: its fields, and what follows from them."""
 
 import math
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Union
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
 
 Array = NDArray[Any]
 
@@ -25,6 +28,8 @@ class Specials(Enum):
 class Format:
     """A *word* is a value's bit pattern as stored; its *magnitude* is the exponent and fraction fields."""
 
+    is_integer: ClassVar[bool] = False
+
     name: str
     exponent_bits: int
     fraction_bits: int
@@ -37,12 +42,6 @@ class Format:
 
     def __repr__(self) -> str:
         return self.name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Formats are compared by identity, so a copy or a pickle must be the table's own object."""
-        from mxemu.formats.table import format_named
-
-        return format_named, (self.name,)
 
     @cached_property
     def word_dtype(self) -> np.dtype[Any]:
@@ -81,6 +80,13 @@ class Format:
         return math.ldexp(one + self.largest_magnitude % one, self.emax - self.fraction_bits)
 
     @cached_property
+    def smallest(self) -> float:
+        """The lowest finite value: the other end of the range from `largest`."""
+        if self.signed:
+            return -self.largest
+        return 0.0 if self.has_zero else math.ldexp(1, self.emin)
+
+    @cached_property
     def inf_word(self) -> int | None:
         return (self.largest_magnitude + 1) << self.padding_bits if self.specials is Specials.IEEE else None
 
@@ -104,3 +110,28 @@ class Format:
 
     def hex(self, word: int) -> str:
         return f"0x{int(word):0{2 * self.dtype.itemsize}x}"
+
+
+class IntegerFormat(Format):
+    """Whole numbers. A word is the two's complement in `bits` bits; the fraction is all but its sign bit."""
+
+    is_integer = True
+
+    @cached_property
+    def bits(self) -> int:
+        return self.fraction_bits + self.signed
+
+    @cached_property
+    def largest(self) -> int:
+        return self.largest_magnitude
+
+    @cached_property
+    def smallest(self) -> int:
+        return -self.sign_mask
+
+
+FormatLike = Union[str, Format, np.dtype[Any], type[np.generic], type[float], "torch.dtype"]
+"""A format, its name such as "bf16", or its NumPy or PyTorch dtype."""
+
+FormatsLike = FormatLike | tuple[FormatLike, FormatLike] | list[FormatLike]
+"""One format for both of a pair of operands, or one for each."""

@@ -1,5 +1,6 @@
 """The formats that matrix units read and write, and the ways people spell them."""
 
+import copyreg
 import re
 from functools import lru_cache
 from typing import Any
@@ -8,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from mxemu.errors import InputError, InputTypeError, unknown_name
-from mxemu.formats.record import Format, Specials
+from mxemu.formats.record import Format, FormatLike, IntegerFormat, Specials
 
 FP64 = Format("fp64", 11, 52, 1023, Specials.IEEE, np.dtype(np.float64))
 FP32 = Format("fp32", 8, 23, 127, Specials.IEEE, np.dtype(np.float32))
@@ -27,6 +28,15 @@ UE8M0 = Format(
 )
 UE4M3 = Format("ue4m3", 4, 3, 7, Specials.TOP_NAN, np.dtype(ml_dtypes.float8_e4m3fn), signed=False)
 
+INT32 = IntegerFormat("int32", 0, 31, 0, Specials.NONE, np.dtype(np.int32))
+INT8 = IntegerFormat("int8", 0, 7, 0, Specials.NONE, np.dtype(np.int8))
+UINT8 = IntegerFormat("uint8", 0, 8, 0, Specials.NONE, np.dtype(np.uint8), signed=False)
+INT4 = IntegerFormat("int4", 0, 3, 0, Specials.NONE, np.dtype(ml_dtypes.int4))
+UINT4 = IntegerFormat("uint4", 0, 4, 0, Specials.NONE, np.dtype(ml_dtypes.uint4), signed=False)
+
+INTEGER_FORMATS: dict[str, Format] = {fmt.name: fmt for fmt in (INT32, INT8, UINT8, INT4, UINT4)}
+
+# The floating-point ones.
 FORMATS = {
     fmt.name: fmt
     for fmt in (FP64, FP32, TF32, FP16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E3M2, E2M3, E2M1, UE8M0, UE4M3)
@@ -48,6 +58,11 @@ _OTHER_SPELLINGS = {
     E2M3: "e2m3fn fp6e2m3",
     E2M1: "e2m1fn fp4e2m1 fp4",
     UE8M0: "e8m0 e8m0fnu",
+    INT32: "i32 s32",
+    INT8: "i8 s8",
+    UINT8: "u8",
+    INT4: "i4 s4",
+    UINT4: "u4",
 }
 
 
@@ -58,16 +73,18 @@ def _squash(spelling: str) -> str:
 
 _BY_SPELLING = {
     **FORMATS,
+    **INTEGER_FORMATS,
     **{_squash(dtype.name): fmt for dtype, fmt in _BY_DTYPE.items()},
     **{spelling: fmt for fmt, spellings in _OTHER_SPELLINGS.items() for spelling in spellings.split()},
 }
 
 
 def format_of_dtype(dtype: np.dtype[Any]) -> Format | None:
+    """The floating-point format with this dtype. Integers have none: they may be any format's words."""
     return _BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
 
 
-def format_named(name: object, eight_bit: tuple[Format, Format] | None = None) -> Format:
+def format_named(name: FormatLike, eight_bit: tuple[Format, Format] | None = None) -> Format:
     """The format that a name or dtype means. `eight_bit` is what a chip calls fp8 and bf8."""
     if isinstance(name, Format):
         return name
@@ -80,7 +97,7 @@ def format_named(name: object, eight_bit: tuple[Format, Format] | None = None) -
     if spelling == "float8e4m3":
         raise InputError("float8_e4m3 has infinities and is no GPU's format; e4m3 is float8_e4m3fn")
     if spelling not in _BY_SPELLING:
-        raise unknown_name("format", _spelling_of(name), FORMATS)
+        raise unknown_name("format", _spelling_of(name), FORMATS | INTEGER_FORMATS)
     return _BY_SPELLING[spelling]
 
 
@@ -90,3 +107,8 @@ def _spelling_of(name: object) -> str:
     if isinstance(name, np.dtype | type):
         return str(np.dtype(name).name)
     raise InputTypeError(f"a format is a name such as 'bf16', or a dtype, not {name!r}")
+
+
+# Formats are compared by identity, so a copy or a pickle must be the table's own object.
+for _kind in (Format, IntegerFormat):
+    copyreg.pickle(_kind, lambda fmt: (format_named, (fmt.name,)))
