@@ -1,6 +1,7 @@
 """What mxemu raises for bad input. The command line shows any `MxemuError` as one message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
@@ -9,6 +10,9 @@ from types import ModuleType
 
 class MxemuError(Exception):
     """The base of every error that names a fault in the caller's input or set-up."""
+
+    def __str__(self) -> str:
+        return plain(super().__str__())
 
 
 class InputError(MxemuError, ValueError):
@@ -29,6 +33,28 @@ class MissingExtraError(MxemuError, ImportError):
 
 class ConversionWarning(RuntimeWarning):
     """A finite value became infinite in a conversion."""
+
+
+class FileWarning(UserWarning):
+    """A file was read in the usual way, and looks as if another was meant."""
+
+
+def plain(text: object) -> str:
+    """Text from a user or a file, with control characters escaped so that it cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(text))
+
+
+@contextmanager
+def blaming(where: object) -> Iterator[None]:
+    """Report bad input or a failed read as a fault of this file or line, unless it already names its own."""
+    try:
+        yield
+    except (FileFormatError, MissingExtraError):
+        raise
+    except MxemuError as error:
+        raise FileFormatError(f"{where}: {error}") from error
+    except OSError as error:
+        raise FileFormatError(f"{error.filename or where}: {error.strerror or error}") from error
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") -> InputError:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mxemu.errors import FileFormatError, InputError
+from mxemu.errors import FileFormatError, InputError, InputTypeError, blaming
 
 PathLike = str | os.PathLike[str]
 
@@ -20,6 +20,25 @@ LOCK_NAME = ".mxemu.lock"
 
 # A JSON string cannot span lines, so no data starts a line in these ways.
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//|```).*", re.MULTILINE)
+
+
+def checked_path(path: object) -> Path:
+    """A user's path. `open` would take an integer for a descriptor, and `Path` "" for the current folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"a path is the name of a file, not {type(path).__name__}")
+    name = os.fsdecode(path)
+    if not name or "\0" in name:
+        raise InputError(f"{name!r} cannot be the name of a file")
+    return Path(name)
+
+
+def open_binary(path: PathLike) -> BinaryIO:
+    """A regular file, since a pipe can block for ever and a device need never end."""
+    file = checked_path(path)
+    with blaming(path):
+        if not stat.S_ISREG(file.stat().st_mode):
+            raise InputError("not a regular file, but a folder, pipe or device")
+        return file.open("rb")
 
 
 def refuse_overwrite(path: PathLike, *, force: bool) -> None:
@@ -40,7 +59,7 @@ def locked(folder: PathLike) -> Iterator[Path]:
     """
     from filelock import FileLock, Timeout
 
-    path = Path(folder)
+    path = checked_path(folder)
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, where a folder is needed")
     with ExitStack() as cleanup:
@@ -69,7 +88,9 @@ def _quietly(remove: Callable[[], None]) -> None:
 @contextmanager
 def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
     """A stream that replaces `path` only once it is whole and on disk."""
-    target = Path(path)
+    target = checked_path(path)
+    if target.is_dir():
+        raise InputError(f"{target} is a folder, where the name of a file is needed")
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as stream:
@@ -118,13 +139,8 @@ def open_envelope(document: object, kind: str, newest: int, source: PathLike) ->
 
 def read_json(path: PathLike) -> Any:
     """Parse a JSON file in UTF-8, -16 or -32. It may have a byte-order mark and comment lines."""
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise FileFormatError(f"{path}: not a regular file")
-        with open(path, "rb") as stream:
-            content = stream.read(MAX_JSON_BYTES + 1)
-    except OSError as error:
-        raise FileFormatError(f"{path}: {error.strerror}") from error
+    with open_binary(path) as stream:
+        content = stream.read(MAX_JSON_BYTES + 1)
     if len(content) > MAX_JSON_BYTES:
         raise FileFormatError(f"{path}: larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file")
     try:

@@ -3,8 +3,10 @@ import sys
 
 import pytest
 
+import mxemu
 from mxemu.errors import InputError
 from mxemu.files import FolderInUseError, locked
+from tests.cli.commands import refusal
 
 HOLDER = """
 import sys
@@ -51,3 +53,37 @@ def test_a_file_is_no_folder(tmp_path, name):
     with pytest.raises(InputError, match="file"), locked(tmp_path / name):
         pass
     assert (tmp_path / "file").read_text() == "kept"
+
+
+UNIT = mxemu.unit("h100", "fp16")
+USES = [mxemu.load_unit, mxemu.load_plan, mxemu.load_matrix, mxemu.Plan().save, UNIT.save]
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("path", [None, "", "a\0b", 1.5, ".", "/", ["x"]])
+def test_what_names_no_file_gets_our_own_error(use, path):
+    with pytest.raises(mxemu.MxemuError):
+        use(path)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_an_integer_is_never_taken_for_a_descriptor(use, tmp_path):
+    UNIT.save(tmp_path / "unit.json")
+    with open(tmp_path / "unit.json") as stream:
+        with pytest.raises(mxemu.MxemuError, match="not int"):
+            use(stream.fileno())
+        assert stream.read(1) == "{"
+
+
+def test_a_files_name_cannot_drive_the_terminal(tmp_path):
+    name = str(tmp_path / "\x1b[2J\x9b.json")
+    with pytest.raises(mxemu.MxemuError) as caught:
+        mxemu.load_unit(name)
+    said = [
+        str(caught.value),
+        refusal("compare", name, name),
+        refusal("verify", name),
+        refusal("bench", name),
+    ]
+    for message in said:
+        assert message.isprintable() and "[2J" in message

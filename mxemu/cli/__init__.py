@@ -1,12 +1,15 @@
 """The `mxemu` command. Exit status: 0 success or agreement, 1 a mismatch, 2 bad usage or input."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 import click
 
 from mxemu import __version__
-from mxemu.errors import MxemuError
+from mxemu.errors import ConversionWarning, FileWarning, MxemuError, plain
 
 # Each name's module defines `command`. It is imported only when it runs, which keeps --help quick.
 _COMMANDS = {
@@ -26,6 +29,23 @@ class _BadInput(click.ClickException):
     exit_code = 2
 
 
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """Each distinct warning once, without Python's file and line."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if (text := plain(f"Warning: {message}")) not in shown:
+            shown.add(text)
+            click.echo(text, err=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ConversionWarning)
+        warnings.simplefilter("always", FileWarning)
+        warnings.showwarning = show
+        yield
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         # Once mxemu.cli.list is imported, it hides the builtin `list` in this module.
@@ -40,7 +60,11 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _warnings_as_notes():
+                return super().invoke(ctx)
+        except click.ClickException as error:
+            error.message = plain(error.message)
+            raise
         except MxemuError as error:
             raise _BadInput(str(error)) from error
         except MemoryError as error:
@@ -49,7 +73,7 @@ class _Commands(click.Group):
             raise
         except OSError as error:
             raise _BadInput(
-                f"{error.filename}: {error.strerror}" if error.filename else str(error)
+                plain(f"{error.filename}: {error.strerror}" if error.filename else error)
             ) from error
         except KeyboardInterrupt:
             # Click would exit with 1, which here means a mismatch.

@@ -13,13 +13,15 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from mxemu.errors import plain as plain
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 force_option = click.option("--force", is_flag=True, help="Overwrite existing files.")
 
 
-def plain(text: object) -> str:
-    """Text from a user or a file, with control characters escaped so that it cannot drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(text))
+def note(text: object) -> None:
+    """A remark on standard error, which leaves the report and its JSON clean."""
+    click.echo(plain(text), err=True)
 
 
 def print_table(

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mxemu.errors import InputError, InputTypeError
-from mxemu.files import PathLike
+from mxemu.errors import InputError, blaming
+from mxemu.files import PathLike, checked_path
 from mxemu.formats import BF16, Array, Format, format_named
 from mxemu.matrices.containers import read_mat, read_npz, read_safetensors
 from mxemu.matrices.npy import NPY_MAGIC, ZIP_MAGIC, read_npy
+from mxemu.matrices.options import Options
 from mxemu.matrices.tables import GIVE_FORMAT, SETTLE_BITS, read_text_matrix
-from mxemu.matrices.text import blaming, first_bytes, is_text
+from mxemu.matrices.text import first_bytes, is_text
 from mxemu.ops.arrays import as_array
 from mxemu.ops.casting import from_bits
 
@@ -35,23 +36,20 @@ def load_matrix(
     which is otherwise an error: whether integers are `bits` or values, whether a first row of numbers
     is a `header`, and whether the `decimal` mark is "." or ",".
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputTypeError(f"path is the name of a file, not {type(path).__name__}")
-    for option, value in (("bits", bits), ("header", header)):
-        if value is not None and not isinstance(value, bool):
-            raise InputTypeError(f"{option} is True, False or None, not {value!r}")
-    if decimal not in (None, ".", ","):
-        raise InputError(f"decimal is '.', ',' or None, not {decimal!r}")
-    target = None if fmt is None else format_named(fmt)
-    file, name = split_name(path) if name is None else (Path(path), name)
+    options = Options(None if fmt is None else format_named(fmt), bits, header, None, decimal)
+    return read_matrix(path, options, name)[0]
+
+
+def read_matrix(path: PathLike, options: Options, name: str | None = None) -> tuple[Array, list[str]]:
+    file, name = split_name(checked_path(path)) if name is None else (checked_path(path), name)
     with blaming(file):
         stored = _read_binary(file, name)
         array = (
-            read_text_matrix(file, target, bits, header, decimal)
+            read_text_matrix(file, options.fmt, options.bits, options.header, options.decimal)
             if stored is None
-            else _settled(stored, target, bits)
+            else _settled(stored, options.fmt, options.bits)
         )
-        return as_array(array, "the array")
+        return as_array(array, "the array"), []
 
 
 def split_name(path: PathLike) -> tuple[Path, str | None]:

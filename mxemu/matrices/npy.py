@@ -16,8 +16,8 @@ from typing import IO
 import numpy as np
 
 from mxemu.errors import FileFormatError, InputError, MxemuError, unknown_name
+from mxemu.files import open_binary
 from mxemu.formats import E5M2, Array
-from mxemu.matrices.text import open_binary
 from mxemu.ops.shapes import refuse_oversized
 
 NPY_MAGIC = b"\x93NUMPY"

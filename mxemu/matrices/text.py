@@ -4,13 +4,12 @@ import codecs
 import csv
 import io
 import re
-import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
-from mxemu.errors import FileFormatError, MissingExtraError, MxemuError
+from mxemu.errors import FileFormatError
+from mxemu.files import open_binary
 
 MAX_LINE = 1 << 26
 _BATCH_CHARACTERS = 1 << 20
@@ -48,26 +47,6 @@ def fault(path: object, line: int, cause: object) -> FileFormatError:
 def quoted(field: object) -> str:
     text = repr(field)
     return text if len(text) <= 70 else f"{text[:60]}..."
-
-
-@contextmanager
-def blaming(where: object) -> Iterator[None]:
-    """Report any bad input met inside as a fault of this file or line."""
-    try:
-        yield
-    except (FileFormatError, MissingExtraError):
-        raise
-    except MxemuError as error:
-        raise FileFormatError(f"{where}: {error}") from error
-
-
-def open_binary(path: Path) -> BinaryIO:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise FileFormatError(f"{path}: a folder, pipe or device, where a file is needed")
-        return path.open("rb")
-    except OSError as error:
-        raise FileFormatError(f"{path}: {error.strerror}") from error
 
 
 def first_bytes(path: Path) -> bytes:

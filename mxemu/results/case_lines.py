@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mxemu.errors import FileFormatError, InputError
-from mxemu.matrices.text import Line, Lines, Place, batches, blaming
+from mxemu.errors import FileFormatError, InputError, blaming
+from mxemu.matrices.text import Line, Lines, Place, batches
 from mxemu.results.entries import entry, json_line, published_labels
 from mxemu.results.record import ANY_ZERO, Labels, ResultSet, Tiles
 from mxemu.results.rows import parse_arrays

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.errors import FileFormatError, InputError
+from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.formats import FP32, Array, Format, format_named
 from mxemu.matrices.npy import Archive
-from mxemu.matrices.text import Lines, blaming
+from mxemu.matrices.text import Lines
 from mxemu.matrices.words import checked_words, parse_words
 from mxemu.ops.gemm import gemm
 from mxemu.results.entries import entry, json_line

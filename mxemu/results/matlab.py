@@ -7,10 +7,9 @@ format. The files do not name their instruction, nor say what became of c; both 
 import re
 from pathlib import Path
 
-from mxemu.errors import InputError
+from mxemu.errors import InputError, blaming
 from mxemu.formats import FP16, FP32, Array, format_named
 from mxemu.kernels.convert import convert
-from mxemu.matrices.text import blaming
 from mxemu.results.harness import ArrayFiles
 from mxemu.results.record import Labels, ResultSet
 from mxemu.units.architectures import architecture_named

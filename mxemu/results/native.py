@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mxemu.errors import FileFormatError, InputError, unknown_name
+from mxemu.errors import FileFormatError, InputError, blaming, unknown_name
 from mxemu.files import PathLike, atomic_writer, envelope, open_envelope
 from mxemu.formats import format_named
-from mxemu.matrices.text import Line, Lines, Place, blaming, fault
+from mxemu.matrices.text import Line, Lines, Place, fault
 from mxemu.results.entries import entry, json_line
 from mxemu.results.record import Labels, ResultSet
 from mxemu.results.rows import Rows, format_rows

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from mxemu.errors import FileFormatError, InputError
+from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.files import read_json
 from mxemu.matrices.npy import Archive, StoredArray
-from mxemu.matrices.text import blaming
 from mxemu.matrices.words import checked_words
 from mxemu.results.entries import entry, published_labels
 from mxemu.results.record import Labels, ResultSet, Tiles

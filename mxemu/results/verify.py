@@ -7,8 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from mxemu.errors import InputError
-from mxemu.matrices.text import blaming
+from mxemu.errors import InputError, blaming
 from mxemu.results.discover import Source
 from mxemu.results.gemm_calls import GemmCalls
 from mxemu.results.record import Labels, ResultSet

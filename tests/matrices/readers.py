@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import mxemu
+from mxemu.errors import blaming
 from mxemu.files import envelope
-from mxemu.matrices.text import blaming
 from mxemu.results.discover import find_sources
 from mxemu.results.gemm_calls import GemmCalls
 from mxemu.results.harness import Harness
