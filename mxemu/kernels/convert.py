@@ -31,16 +31,17 @@ _NOISE_BITS = 62
 
 
 class Event(IntFlag):
-    """What can happen to a value on the way. Under the last three its word means nothing."""
+    """What can happen to a value on the way. Under the last four its word means nothing."""
 
     INEXACT = 1
     OVERFLOW = 2
     UNHELD_INF = 4
     UNHELD_NAN = 8
     UNHELD_SIGN = 16
+    UNHELD_ZERO = 32
 
 
-_INEXACT, _OVERFLOW, _UNHELD_INF, _UNHELD_NAN, _UNHELD_SIGN = (event.value for event in Event)
+_INEXACT, _OVERFLOW, _UNHELD_INF, _UNHELD_NAN, _UNHELD_SIGN, _UNHELD_ZERO = (event.value for event in Event)
 
 
 def convert(
@@ -108,7 +109,9 @@ def _encode(value: Value, fmt: Record, mode: int, saturate: bool, noise: int) ->
     if flags & NAN:
         return fmt.nan_word | (fmt.sign_mask if negative else 0), 0 if fmt.nan_word else _UNHELD_NAN
     zero = significand == 0 and not flags & INFINITE
-    if (zero and not fmt.has_zero) or (negative and not zero and not fmt.sign_mask):
+    if zero and not fmt.has_zero:
+        return 0, _INEXACT if saturate else _UNHELD_ZERO
+    if negative and not zero and not fmt.sign_mask:
         return 0, _UNHELD_SIGN
     if flags & INFINITE:
         if saturate:

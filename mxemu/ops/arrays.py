@@ -3,33 +3,41 @@
 import os
 import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mxemu.errors import ConversionWarning, InputError, InputTypeError
-from mxemu.formats import FP32, FP64, TF32, Array, Format, format_of_dtype
+from mxemu.errors import ConversionWarning, InputError, InputTypeError, MxemuError
+from mxemu.formats import E2M1, E2M3, E3M2, FP32, FP64, INT4, TF32, UINT4, Array, Format, format_of_dtype
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.simd import casts
-from mxemu.ops.tensors import is_tensor, tensor_to_array
+from mxemu.ops.tensors import is_packed_fp4, is_tensor, tensor_to_array
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_NARROWER_THAN_A_BYTE = {fmt.dtype: fmt for fmt in (E3M2, E2M3, E2M1, INT4, UINT4)}
 
 
-def as_array(x: object, name: str) -> Array:
-    """Real numbers as a NumPy array in native byte order, copied only if need be."""
+def as_array(x: object, name: str, *, packed_axis: int = -1) -> Array:
+    """Real numbers as a NumPy array in native byte order, copied only if need be.
+
+    A tensor of packed fp4 holds two values to a byte along `packed_axis`.
+    """
     if type(x) is np.ndarray:
         array = x
     elif is_tensor(x):
-        array = tensor_to_array(x, name)
+        array = tensor_to_array(x, name, packed_axis)
     elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise InputTypeError(f"{name} has masked entries; choose their value with .filled()")
     else:
         try:
-            array = np.asarray(x)
-        except ValueError as error:
+            array = _from_lists(x, name) if isinstance(x, list | tuple) else np.asarray(x)
+        except MxemuError:
+            raise
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{name} is not a rectangular array: its rows differ in length") from error
     dtype = array.dtype
     if not dtype.isnative and not dtype.fields:
@@ -47,14 +55,87 @@ def as_array(x: object, name: str) -> Array:
     raise InputTypeError(f"{name} must hold real numbers, not {what}; {advice}")
 
 
+def as_operands(a: object, b: Any) -> tuple[Array, Array]:
+    """The factors of a matrix product. Packed fp4 lies along K, as in PyTorch: b is [K / 2, N].
+
+    A b that has all its K rows, and whose bytes run along them, is packed along N, as `cast` leaves it.
+    """
+    left, axis = as_array(a, "a"), -1
+    if is_packed_fp4(b) and b.ndim > 1 and not (left.shape[-1:] == (b.shape[-2],) and b.stride(-1) == 1):
+        axis = -2
+    return left, as_array(b, "b", packed_axis=axis)
+
+
+def _from_lists(x: Sequence[Any], name: str) -> Array:
+    """Nested lists as an array that holds every entry exactly, which NumPy's choice of type may not."""
+    kinds: set[object] = set()
+    entries = _checked_entries(x, name, kinds)
+    with ieee_mode(), np.errstate(all="ignore"):
+        array = np.asarray(entries)
+        if kinds <= {bool, int, float}:
+            if array.dtype != np.float64 or int not in kinds or not (np.abs(array) >= 2**53).any():
+                return array
+        elif len(kinds) == 1:
+            return array
+        items = [
+            item.item() if isinstance(item, np.generic) else item for item in np.array(entries, object).flat
+        ]
+        if not all(isinstance(item, int | float | np.longdouble) for item in items):
+            return array
+        for dtype in (array.dtype, np.float64, np.uint64, np.longdouble):
+            with suppress(OverflowError, TypeError, ValueError):
+                held = np.array(items, dtype)
+                if held.dtype != object and all(map(_same_value, held.tolist(), items)):
+                    return held.reshape(array.shape)
+    raise InputError(f"no NumPy type holds all of {name}'s entries exactly; give it as an array")
+
+
+def _checked_entries(entry: Any, name: str, kinds: set[object]) -> Any:
+    """The lists again, with each array in them checked. `kinds` gains the types of their numbers."""
+    if isinstance(entry, list | tuple):
+        types = set(map(type, entry))
+        if all(issubclass(kind, int | float | np.generic) for kind in types):
+            kinds.update(types)
+            return entry
+        return [_checked_entries(inner, name, kinds) for inner in entry]
+    if isinstance(entry, np.ndarray) or is_tensor(entry):
+        entry = as_array(entry, name)[()]
+    kinds.add(getattr(entry, "dtype", type(entry)))
+    return entry
+
+
+def _same_value(x: float, y: float) -> bool:
+    """Python compares integers with floats exactly, where NumPy would round them first."""
+    if isinstance(y, int) and isinstance(x, np.longdouble):
+        return int(x) == y
+    return x == y or (x != x and y != y)
+
+
+def check_spare_bits(x: Array, name: str, *, strict: bool = False) -> None:
+    """Bits above a 6- or 4-bit word mostly mean that packed bytes were viewed as single values."""
+    fmt = _NARROWER_THAN_A_BYTE.get(x.dtype)
+    if fmt is None or not int((words := x.view(np.uint8)).max(initial=0)) >> fmt.bits:
+        return
+    problem = (
+        f"{name} has the byte {words.max():#04x}, and {fmt} has only {fmt.bits} bits; "
+        "NumPy arrays hold one value to a byte, so unpack packed bytes first"
+    )
+    if strict:
+        raise InputError(problem)
+    warn(f"{problem}. The high bits are ignored", ConversionWarning)
+
+
 def operand_words(x: Array, fmt: Format, name: str, *, strict: bool) -> Array:
     """The words that a unit is given for `x`: its own bits, or its values rounded to nearest-even.
 
-    tf32 operands become fp32 words, which the unit truncates as the chip does.
+    tf32 operands become fp32 words, which the unit truncates as the chip does. Nothing is rounded to
+    an integer format.
     """
-    if x.dtype == fmt.dtype:
+    check_spare_bits(x, name, strict=strict)
+    if x.dtype == fmt.dtype and fmt not in (INT4, UINT4):
         words = x.view(fmt.word_dtype)
     else:
+        strict = strict or fmt.is_integer
         words = round_to_words(x, FP32 if fmt is TF32 else fmt, name, strict=strict)
     if strict and fmt is TF32:
         truncated = (words % (1 << TF32.padding_bits) != 0) & ~TF32.is_nan(words)
@@ -81,6 +162,8 @@ def round_to_words(
             words = round_to_words(distinct, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
             return np.broadcast_to(words, x.shape)
 
+    if fmt.is_integer:
+        return _integer_words(x, fmt, name, rounding, saturate, strict, random)
     if not strict:
         floats = x.astype(np.float64) if _fits_float64(x) else x
         own = format_of_dtype(floats.dtype)
@@ -96,7 +179,8 @@ def round_to_words(
     for event, problem in (
         (Event.UNHELD_NAN, "has no NaN"),
         (Event.UNHELD_INF, f"has no Inf; {saturation}"),
-        (Event.UNHELD_SIGN, "has no negative values" if fmt.has_zero else "has only positive values"),
+        (Event.UNHELD_SIGN, "has no negative values"),
+        (Event.UNHELD_ZERO, f"has only positive values; {saturation}"),
     ):
         if event in events:
             raise InputError(f"{_entry(x, events[event], name)}, and {fmt} {problem}")
@@ -108,6 +192,50 @@ def round_to_words(
     if strict and Event.INEXACT in events:
         raise _inexact(x, events[Event.INEXACT], fmt, name)
     return words.reshape(x.shape)
+
+
+def _integer_words(
+    x: Array,
+    fmt: Format,
+    name: str,
+    rounding: str,
+    saturate: bool,
+    strict: bool,
+    random: np.random.Generator | None,
+) -> Array:
+    values = x
+    with ieee_mode(), np.errstate(all="ignore"):
+        if x.dtype.kind not in "iu":
+            exact = x if x.dtype == np.longdouble else x.astype(np.float64)
+            if (nans := np.isnan(exact)).any():
+                raise InputError(f"{_entry(x, int(np.argmax(nans)), name)}, and {fmt} has no NaN")
+            values = _to_whole_numbers(exact, rounding, random)
+            if strict and (fractions := values != exact).any():
+                raise InputError(
+                    f"{_entry(x, int(np.argmax(fractions)), name)}, and {fmt} holds only whole numbers; "
+                    f"round it first with mxemu.cast(x, '{fmt}', saturate=True)"
+                )
+        if values.size and (values.min() < fmt.smallest or values.max() > fmt.largest):
+            if not saturate:
+                beyond = (values < fmt.smallest) | (values > fmt.largest)
+                raise InputError(
+                    f"{_entry(x, int(np.argmax(beyond)), name)}, outside {fmt}'s range of {fmt.smallest} to "
+                    f"{fmt.largest}; scale the data, or clamp it: mxemu.cast(x, '{fmt}', saturate=True)"
+                )
+            values = np.clip(values.astype(np.float64), fmt.smallest, fmt.largest)
+        words = np.asarray(values).astype(f"{'i' if fmt.signed else 'u'}{fmt.dtype.itemsize}")
+    return np.asarray(words.view(fmt.word_dtype) & (1 << fmt.bits) - 1)
+
+
+def _to_whole_numbers(x: Array, rounding: str, random: np.random.Generator | None) -> Array:
+    if direct := {"rne": np.rint, "rz": np.trunc, "ru": np.ceil, "rd": np.floor}.get(rounding):
+        return np.asarray(direct(x))
+    fraction, whole = np.modf(np.abs(x))
+    if random is not None:
+        away = random.random(x.shape) < fraction
+    else:
+        away = fraction >= 0.5 if rounding == "rna" else (fraction > 0) & (whole % 2 == 0)
+    return np.asarray(np.copysign(whole + away, x))
 
 
 def warn(message: str, category: type[Warning]) -> None:

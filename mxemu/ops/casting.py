@@ -3,25 +3,44 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, InputTypeError, unknown_name
-from mxemu.formats import format_named, format_of_dtype
-from mxemu.ops.arrays import as_array, round_to_words
+from mxemu.formats import INTEGER_FORMATS, Array, FormatLike, format_named, format_of_dtype
+from mxemu.ops.arrays import as_array, check_spare_bits, round_to_words
 from mxemu.ops.tensors import like_inputs
 from mxemu.units.rules import CAST_ROUNDINGS
 
 
-def cast(x: Any, fmt: object, *, rounding: str = "rne", saturate: bool = False, seed: Any = None) -> Any:
+def cast(
+    x: ArrayLike,
+    fmt: FormatLike,
+    *,
+    rounding: str = "rne",
+    saturate: bool = False,
+    seed: int | np.random.Generator | None = None,
+) -> Any:
     """`x` rounded once to a format, in that format's dtype.
 
-    `rounding` is rne, rna, rz, ru, rd, odd or stochastic; `seed` makes the last repeatable. A finite
-    value that overflows warns, or raises where the format has no Inf. With `saturate` it becomes
-    the largest finite value instead, and so does Inf.
+    Args:
+        x: An array, a tensor or lists of real numbers.
+        fmt: A floating-point or integer format.
+        rounding: rne, rna, rz, ru, rd, odd or stochastic.
+        saturate: Whether a value beyond the format's range, Inf included, becomes the nearest finite
+            one. Zero then becomes the least ue8m0.
+        seed: Makes stochastic rounding repeatable.
+
+    Returns:
+        An array, or a tensor for a tensor. A tensor of e2m1 is packed along its last axis.
+
+    Raises:
+        InputError: The format has no word for a value. Where it has Inf, overflow only warns.
     """
     target = format_named(fmt)
     if not isinstance(rounding, str) or rounding not in CAST_ROUNDINGS:
         raise unknown_name("rounding", rounding, CAST_ROUNDINGS)
     array = as_array(x, "x")
+    check_spare_bits(array, "x")
     if format_of_dtype(array.dtype) is target and not saturate:
         return like_inputs(array.copy(), x)
     try:
@@ -32,17 +51,23 @@ def cast(x: Any, fmt: object, *, rounding: str = "rne", saturate: bool = False, 
     return like_inputs(np.require(words, requirements=("C", "W")).view(target.dtype), x)
 
 
-def to_bits(x: Any) -> Any:
-    """The bit patterns of an array in a format's dtype, as unsigned integers of the same width."""
+def to_bits(x: ArrayLike) -> Any:
+    """The bit patterns of an array in a format's dtype, as unsigned integers of the same width.
+
+    Packed fp4 gives a word for each value. Raises `InputTypeError` for a dtype that is no format's.
+    """
     array = as_array(x, "x")
-    fmt = format_of_dtype(array.dtype)
+    fmt = format_of_dtype(array.dtype) or INTEGER_FORMATS.get(array.dtype.name)
     if fmt is None:
         raise InputTypeError(f"{array.dtype} is no format's dtype; use mxemu.cast to choose a format first")
     return like_inputs(array.view(fmt.word_dtype).copy(), x)
 
 
-def from_bits(words: Any, fmt: object) -> Any:
-    """The values that have these bit patterns, in the format's dtype. tf32 takes whole 32-bit words."""
+def from_bits(words: ArrayLike, fmt: FormatLike) -> Any:
+    """The values that have these bit patterns, in the format's dtype. tf32 takes whole 32-bit words.
+
+    Raises `InputError` for a word that has more bits than the format, and `InputTypeError` for floats.
+    """
     target = format_named(fmt)
     array = _integers(words)
     if array.dtype.kind == "i" and array.itemsize * 8 == target.bits:
@@ -54,7 +79,7 @@ def from_bits(words: Any, fmt: object) -> Any:
     return like_inputs(array.astype(target.word_dtype).view(target.dtype), words)
 
 
-def _integers(words: Any) -> Any:
+def _integers(words: ArrayLike) -> Array:
     array = as_array(words, "words")
     if array.dtype.kind in "iu":
         return array

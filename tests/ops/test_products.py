@@ -200,7 +200,7 @@ SCALED = {"fmt": "e4m3", "arch": "b200", "scale_a": SCALE, "scale_b": SCALE.T}
         ({"threads": 0}, ValueError, "positive integer"),
         ({**SCALED, "scale_b": None}, ValueError, "both scale_a and scale_b"),
         ({**SCALED, "scale_a": np.ones((2, 1))}, TypeError, "float8_e8m0fnu"),
-        ({**SCALED, "scale_a": np.tile(SCALE, 3)}, ValueError, "3 scales along K"),
+        ({**SCALED, "scale_a": np.tile(SCALE, 3)}, ValueError, r"\(2, 3\).*needs \(2, 1\) and \(1, 2\)"),
         ({**SCALED, "scale_a": np.tile(SCALE, (2, 1))}, ValueError, r"scale_a has shape \(4, 1\)"),
         ({**SCALED, "arch": "h100"}, ValueError, "no block scales"),
         ({"fmt": None, "arch": mxemu.unit("b200", "e4m3", scale="ue8m0")}, ValueError, "needs scale_a"),
