@@ -1,8 +1,10 @@
 """The operands of a batched product, as words, and how they are cut into tiles."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from mxemu.formats import FP32, FP64, Array, Format
 from mxemu.units.record import Unit
@@ -41,35 +43,48 @@ class Operands(NamedTuple):
     """float32 factors. If given, the chain restarts from +0 at every block, and each piece joins an fp32
     total that starts at c: total = fma(piece, a * b, total). The block is a multiple of the unit's K
     and of its scale block."""
+    kept: Array | None = None
+    """For a sparse unit, uint8 [..., M, K/2]: the k of each stored entry, modulo 8 or any multiple of 8. Then
+    a holds the stored entries [..., M, K/2], K is a multiple of 8, and blocks count stored entries."""
 
     def select(self, batch: slice, rows: slice, columns: slice, ks: slice) -> "Operands":
         """A tile of operands with one batch axis. `ks` starts at a multiple of `period`."""
         return Operands(
             self.a[batch, rows, ks],
-            self.b[batch, ks, columns],
+            self.b[batch, ks if self.kept is None else slice(2 * ks.start, 2 * ks.stop), columns],
             self.scales and self.scales.select(batch, rows, columns, ks),
             self.promotion and self.promotion.select(batch, rows, columns, ks),
+            None if self.kept is None else self.kept[batch, rows, ks],
         )
 
     def period(self, unit: Unit) -> int:
-        """A chain can be paused at any multiple of this k."""
-        return math.lcm(unit.shape.k, *(scales.block for scales in (self.scales, self.promotion) if scales))
+        """A chain can be cut at any multiple of this k."""
+        blocks = (scales.block for scales in (self.scales, self.promotion) if scales)
+        return math.lcm(unit.products_in(unit.shape.k), *blocks)
+
+    def map(self, change: Callable[[Array], Array]) -> "Operands":
+        """The same operands with each array changed."""
+
+        def changed(scales: Scales | None) -> Scales | None:
+            return scales and Scales(change(scales.a), change(scales.b), scales.block)
+
+        kept = None if self.kept is None else change(self.kept)
+        return Operands(change(self.a), change(self.b), changed(self.scales), changed(self.promotion), kept)
 
     def arrays(self) -> list[Array]:
-        return [
-            self.a,
-            self.b,
-            *(x for scales in (self.scales, self.promotion) if scales for x in scales[:2]),
-        ]
+        scales = (x for scales in (self.scales, self.promotion) if scales for x in scales[:2])
+        return [self.a, self.b, *scales, *([] if self.kept is None else [self.kept])]
 
     def with_arrays(self, arrays: list[Array]) -> "Operands":
         """The inverse of `arrays`."""
-        return Operands(
-            arrays[0],
-            arrays[1],
-            self.scales and Scales(arrays[2], arrays[3], self.scales.block),
-            self.promotion and Scales(arrays[-2], arrays[-1], self.promotion.block),
-        )
+        remaining = iter(arrays)
+        return self.map(lambda _: next(remaining))
+
+    def named_k(self) -> Array:
+        """The row of b that each stored entry of a multiplies."""
+        assert self.kept is not None
+        # Whatever the pattern, four stored entries come from eight consecutive k.
+        return np.arange(self.kept.shape[-1]) // 4 * 8 + (self.kept & 7)
 
 
 def spans(size: int, length: int) -> Iterator[slice]:

@@ -19,6 +19,8 @@ _ROUND_TO_INTEGER = {
     "rz": gmpy2.rint_trunc,
     "ru": gmpy2.rint_ceil,
     "rd": gmpy2.rint_floor,
+    # Between two integers, the odd one is 1 above twice the floor of half.
+    "odd": lambda x: x if gmpy2.is_integer(x) else 2 * gmpy2.rint_floor(x / 2) + 1,
 }
 
 
@@ -51,6 +53,8 @@ def round_to_multiple(x: Number, exponent: int, rounding: str) -> Number:
 
 
 def decode(word: int, fmt: Format) -> Number:
+    if fmt.is_integer:
+        return mpfr((word & ~fmt.sign_mask & (1 << fmt.bits) - 1) - (word & fmt.sign_mask))
     magnitude = fmt.magnitude(word)
     if fmt.is_nan(word):
         return gmpy2.nan()
@@ -66,6 +70,8 @@ def decode(word: int, fmt: Format) -> Number:
 
 def encode(x: Number, fmt: Format) -> int:
     """The word of a value, other than NaN, that a signed format holds exactly."""
+    if fmt.is_integer:
+        return int(x) % (1 << fmt.bits)
     sign = fmt.sign_mask if gmpy2.is_signed(x) else 0
     if gmpy2.is_zero(x):
         return 0 if fmt.is_nan(sign) else sign

@@ -1,179 +1,111 @@
-"""One step of each rule, on exact numbers."""
+"""One step of a datapath, on exact numbers."""
 
 from typing import NamedTuple
 
 import gmpy2
-from gmpy2 import is_finite, mpfr
+from gmpy2 import is_finite, is_regular, is_signed, mpfr
 
 from mxemu.formats import Format
 from mxemu.reference.numbers import Number, exponent_in, log2_floor, round_to_multiple, scaled
 from mxemu.reference.trace import Step
-from mxemu.units.rules import (
-    ExactRule,
-    FusedRule,
-    GroupedRule,
-    LateAddRule,
-    LoweredRule,
-    PairwiseRule,
-    Rule,
-    group_members,
-)
+from mxemu.rules.datapath import Addend, Datapath, Product, Round, Sum, Term
 
 
-class Term(NamedTuple):
-    label: str
-    value: Number
+class Value(NamedTuple):
+    number: Number
     exponent: int | None
     """None for a term that takes no part in a largest exponent."""
 
 
-def term_of(label: str, value: Number, fmt: Format) -> Term:
-    return Term(label, value, exponent_in(value, fmt) if gmpy2.is_regular(value) else None)
+def value_in(number: Number, fmt: Format) -> Value:
+    return Value(number, exponent_in(number, fmt) if is_regular(number) else None)
 
 
-def _largest_exponent(terms: list[Term]) -> int | None:
-    return max((term.exponent for term in terms if term.exponent is not None), default=None)
+class Evaluation(NamedTuple):
+    """A datapath on one step's leaves. `record` is told of every bit that is lost."""
 
+    datapath: Datapath
+    result: Format
+    products: list[Value]
+    c: Value
+    record: Step
 
-def _total(terms: list[Term]) -> Number:
-    """The exact sum. Where a term is not finite, IEEE addition gives the rules' special result."""
-    return sum((term.value for term in terms), mpfr(0))
+    def value(self, term: Term) -> Value:
+        if isinstance(term, Product):
+            return self.products[term.k]
+        if isinstance(term, Addend):
+            return self.c
+        values = [self.value(x) for x in term.terms]
+        numbers = [x.number for x in values]
+        exponent = max((x.exponent for x in values if x.exponent is not None), default=None)
+        mode = term.round.mode if term.round else "rne"
+        total = _ieee_sum(numbers, mode)
+        if term.align and exponent is not None and is_finite(total):
+            total = self._aligned_sum(term, values, mode)
+        if not term.round:
+            return Value(total, exponent)
+        rounded = self._rounded(self._label(term), total, term.round)
+        return value_in(rounded, term.round.format_in(self.result))
 
-
-class Arithmetic:
-    """The steps of one rule with one result format. `record` is told of every bit that is lost."""
-
-    def __init__(self, rule: Rule, result_format: Format, record: Step) -> None:
-        self.rule = rule
-        self.format = result_format
-        self.record = record
-
-    def step(self, products: list[Term], c: Term) -> Number:
-        rule = self.rule
-        if not isinstance(rule, PairwiseRule):
-            products = [self._limit_range(product) for product in products]
-        match rule:
-            case LoweredRule():
-                result = self._lowered(rule, products, c)
-            case GroupedRule():
-                result = self._fused(rule, [*self._group_sums(rule, products), c])
-            case FusedRule():
-                result = self._fused(rule, [*products, c])
-            case LateAddRule():
-                result = self._late_add(rule, products, c)
-            case ExactRule():
-                result = self._round("sum", _total([*products, c]), rule.rounding)
-            case PairwiseRule():
-                result = self._pairwise(rule, products, c)
-            case _:
-                result = self._add("sum", products[0].value, c.value, rule.rounding)
-        return result if rule.signed_zeros or result != 0 else mpfr(0)
-
-    def _fused(self, rule: FusedRule, terms: list[Term], suffix: str = "") -> Number:
-        top = _largest_exponent(terms)
-        if top is None or not is_finite(_total(terms)):
-            return _total(terms)
-        top = self.record.exponents[f"E{suffix}"] = max(top, rule.exponent_floor)
-        total = self._aligned_sum(terms, top - rule.align_bits, rule.align_rounding)
-        if rule.carry_bits is not None:
-            carries = round_to_multiple(total, top + 2 + rule.carry_bits, "rz")
-            total = self.record.change("alignment", f"carries{suffix}", total, total - carries)
-        return self._round(f"sum{suffix}", total, rule.rounding, rule.result_bits)
-
-    def _lowered(self, rule: LoweredRule, products: list[Term], c: Term) -> Number:
-        partial = mpfr(0)
-        for index, members in enumerate(group_members(rule)):
-            carried = term_of(f"sum{index - 1}", partial, self.format)
-            partial = self._fused(rule, [*(products[k] for k in members), carried], str(index))
-        return self._add("sum + c", partial, c.value, rule.add_rounding)
-
-    def _group_sums(self, rule: GroupedRule, products: list[Term]) -> list[Term]:
-        """A group that cancels keeps its exponent; only one without a nonzero product has none."""
-        size = rule.step // rule.groups
-        groups = [products[start : start + size] for start in range(0, rule.step, size)]
-        return [Term(f"group{i}", _total(group), _largest_exponent(group)) for i, group in enumerate(groups)]
-
-    def _late_add(self, rule: LateAddRule, products: list[Term], c: Term) -> Number:
-        if not is_finite(special := _total([*products, c])):
-            return special
-        groups = []
-        for index, members in enumerate(group_members(rule)):
-            group = [products[k] for k in members]
-            if (top := _largest_exponent(group)) is not None:
-                self.record.exponents[f"Eg{index}"] = top
-                total = self._aligned_sum(group, top - rule.align_bits, rule.align_rounding)
-                groups.append(Term(f"group{index}", total, top))
-
-        product_sum = mpfr(0)
-        if (top := _largest_exponent(groups)) is not None:
-            self.record.exponents["Ep"] = top
-            product_sum = self._aligned_sum(groups, top - rule.group_bits, rule.merge_rounding)
-
-        if (top := _largest_exponent([*groups, c])) is None:
-            return mpfr(0)
-        top = self.record.exponents["E"] = max(top, rule.exponent_floor)
-        total = self._align("products", product_sum, top - rule.sum_bits, rule.merge_rounding)
-        if rule.c_cutoff is not None and c.exponent is not None and c.exponent < top - rule.c_cutoff:
-            self.record.change("alignment", "c", c.value, mpfr(0))
-        else:
-            total += self._align("c", c.value, top - rule.c_bits, rule.merge_rounding)
-        if total == 0:
-            return mpfr(0)
-
-        grid = exponent_in(total, self.format) - rule.normalised_bits
-        normalised = round_to_multiple(total, grid, rule.merge_rounding)
-        self.record.change("rounding", "normalised sum", total, normalised, grid)
-        return self._round("sum", normalised, rule.rounding)
-
-    def _pairwise(self, rule: PairwiseRule, products: list[Term], c: Term) -> Number:
-        level = [(p.label, self._round(p.label, p.value, rule.rounding, site="products")) for p in products]
-
-        def add(left: tuple[str, Number], right: tuple[str, Number]) -> tuple[str, Number]:
-            label = f"{left[0].partition('..')[0]}..{right[0].rpartition('..')[2]}"
-            return label, self._add(label, left[1], right[1], rule.rounding)
-
-        while len(level) > 1:
-            paired = len(level) // 2 * 2 if rule.order == "tree" else 2
-            level = [add(level[i], level[i + 1]) for i in range(0, paired, 2)] + level[paired:]
-        return self._add("sum + c", level[0][1], c.value, rule.rounding)
-
-    def _limit_range(self, product: Term) -> Term:
-        """Flush a product below the result format's normal range, or make one above it infinite."""
-        if product.exponent is None:
-            return product
-        label, value, binade = product.label, product.value, log2_floor(product.value)
-        if "products" in self.rule.flush and binade < self.format.emin:
-            return Term(label, self.record.change("flushing", label, value, value * 0), None)
-        if getattr(self.rule, "product_overflow", False) and binade > self.format.emax:
-            return Term(label, self.record.change("rounding", label, value, value * gmpy2.inf()), None)
+    def _label(self, term: Term) -> str:
         return (
-            product._replace(exponent=binade) if getattr(self.rule, "normalise_products", False) else product
+            f"p{self.record.first_k + term.k}" if isinstance(term, Product) else self.datapath.name_of(term)
         )
 
-    def _align(self, label: str, value: Number, grid: int, rounding: str) -> Number:
-        if value == 0:
-            return value
-        return self.record.change("alignment", label, value, round_to_multiple(value, grid, rounding), grid)
+    def _aligned_sum(self, node: Sum, values: list[Value], mode: str) -> Number:
+        align, name = node.align, self._label(node)
+        assert align
+        terms = list(zip(node.terms, values, strict=True))
+        top = max(x.exponent + term.offset for term, x in terms if x.exponent is not None)
+        top = top if align.floor is None else max(top, align.floor)
+        self.record.exponents["E" if name == "d" else f"E({name})"] = top
 
-    def _aligned_sum(self, terms: list[Term], grid: int, rounding: str) -> Number:
-        return sum((self._align(term.label, term.value, grid, rounding) for term in terms), mpfr(0))
+        kept = []
+        for term, (number, exponent) in terms:
+            grid = top - node.bits_of(term)
+            dropped = term.drop is not None and exponent is not None and exponent < top - term.drop
+            cut = round_to_multiple(number * (not dropped), grid, align.cut.replace("complement", "rz"))
+            if align.cut == "complement" and is_signed(number) != is_signed(values[-1].number):
+                cut += gmpy2.copy_sign(scaled(mpfr(1), grid), number)
+            if cut != 0 or number != 0:
+                self.record.change("alignment", self._label(term), number, cut, None if dropped else grid)
+            kept.append(cut)
+        total = _ieee_sum(kept, mode)
+        if align.wrap is None:
+            return total
+        wrapped = total - round_to_multiple(total, top + align.wrap, "rz")
+        if wrapped == 0:
+            wrapped = _ieee_sum([x * 0 for x in kept], mode)
+        return self.record.change("alignment", f"carries of {name}", total, wrapped)
 
-    def _add(self, label: str, x: Number, y: Number, rounding: str) -> Number:
-        """One IEEE addition. When it rounds down, opposite values cancel to -0."""
-        return self._round(label, -(-x - y) if rounding == "rd" else x + y, rounding)
-
-    def _round(
-        self, label: str, x: Number, rounding: str, bits: int | None = None, site: str = "sums"
-    ) -> Number:
-        """x in the result's format, with `bits` fraction bits; then overflow, then the flush."""
-        if not gmpy2.is_regular(x):
+    def _rounded(self, name: str, x: Number, how: Round) -> Number:
+        fmt = how.format_in(self.result)
+        if fmt.is_integer:
+            wrapped = (int(x) - int(fmt.smallest)) % (1 << fmt.bits) + fmt.smallest
+            held = wrapped if how.over == "wrap" else min(max(x, fmt.smallest), fmt.largest)
+            return self.record.change("rounding", name, x, mpfr(held), 0)
+        if x == 0:
+            return x if how.zero == "ieee" else mpfr(0)
+        if gmpy2.is_infinite(x) and how.over == "clamp":
+            return self.record.change("rounding", name, x, gmpy2.copy_sign(mpfr(fmt.largest), x))
+        if not is_finite(x):
             return x
-        fmt = self.format
-        grid = exponent_in(x, fmt) - (fmt.fraction_bits if bits is None else bits)
-        rounded = round_to_multiple(x, grid, rounding)
-        if abs(rounded) > fmt.largest:
-            rounded = gmpy2.sign(x) * (gmpy2.inf() if self.rule.overflow == "inf" else mpfr(fmt.largest))
-        self.record.change("rounding", label, x, rounded, grid)
-        if site in self.rule.flush and 0 < abs(rounded) < scaled(mpfr(1), fmt.emin):
-            return self.record.change("flushing", label, rounded, rounded * 0)
-        return rounded
+
+        rounded = x
+        if how.under != "flush-before" or log2_floor(x) >= fmt.emin:
+            exponent = log2_floor(x) if how.under == "flush-after" else exponent_in(x, fmt)
+            grid = exponent - how.bits_in(self.result)
+            rounded = round_to_multiple(x, grid, how.mode)
+            if how.over != "none" and rounded != 0 and log2_floor(rounded) > fmt.emax:
+                inward = how.mode in ("rz", "odd", "ru" if x < 0 else "rd")
+                infinite = how.over == "inf" or (how.over == "ieee" and not inward)
+                rounded = gmpy2.copy_sign(gmpy2.inf() if infinite else mpfr(fmt.largest), x)
+            self.record.change("rounding", name, x, rounded, grid)
+        if how.under != "gradual" and is_regular(rounded) and log2_floor(rounded) < fmt.emin:
+            rounded = self.record.change("flushing", name, rounded, rounded * 0)
+        return mpfr(0) if rounded == 0 and how.zero == "plus" else rounded
+
+
+def _ieee_sum(numbers: list[Number], mode: str) -> Number:
+    """The exact sum. A zero is -0 if every term is negative; when rounding down, if any is."""
+    return -sum((-x for x in numbers[1:]), -numbers[0]) if mode == "rd" else sum(numbers[1:], numbers[0])

@@ -1,4 +1,4 @@
-"""The record of one step. The rules change a value only through `Step.change`, so the changes of a
+"""The record of one step. A step changes a value only through `Step.change`, so the changes of a
 chain add up to exactly its error."""
 
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Cause = Literal["flushing", "alignment", "rounding"]
 class Change(NamedTuple):
     cause: Cause
     label: str
-    """What changed: "c", "p3" for the product at k = 3, "sum", and so on."""
+    """What changed: "c", "p3" for the product at k = 3, or a sum by its name in the datapath's text."""
     before: Number
     after: Number
     grid: int | None
@@ -26,7 +26,7 @@ class Step:
     products: list[Number] = field(default_factory=list)
     """Exact, with block scales applied and nothing flushed."""
     exponents: dict[str, int] = field(default_factory=dict)
-    """The exponents that terms were aligned to, by name: "E", "Ep", "Eg0"."""
+    """The exponents that terms were aligned to, by name: "E" in the last sum, "E(s0)" in s0."""
     changes: list[Change] = field(default_factory=list)
     """Every alignment and rounding, even one that lost nothing, and every flush that took place."""
     result: Number = None

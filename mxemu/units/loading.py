@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mxemu.errors import FileFormatError, InputError, MxemuError, unknown_name
+from mxemu.errors import InputError, blaming, unknown_name
 from mxemu.files import PathLike, read_document
 from mxemu.formats import format_named
+from mxemu.rules.named import FAMILIES
+from mxemu.rules.parsing import parse_datapath
+from mxemu.rules.record import Rule
 from mxemu.units.architectures import ARCHITECTURES
-from mxemu.units.record import FILE_VERSION, Scaling, Shape, Unit
-from mxemu.units.rules import FAMILIES, Rule
+from mxemu.units.record import FILE_VERSION, Scaling, Shape, Sparsity, Unit
 
 
 def load_unit(path: PathLike) -> Unit:
@@ -20,10 +22,8 @@ def load_unit(path: PathLike) -> Unit:
 
 def unit_from_dict(body: Mapping[str, Any], source: PathLike) -> Unit:
     """The inverse of `Unit.to_dict`. Only a unit that equals one in the catalogue gets its evidence."""
-    try:
+    with blaming(source):
         loaded = _parse_unit(body)
-    except MxemuError as error:
-        raise FileFormatError(f"{source}: {error}") from error
     if body.get("custom", True) is False and loaded.arch in ARCHITECTURES:
         claimed = dataclasses.replace(loaded, custom=False)
         if claimed in ARCHITECTURES[loaded.arch].units:
@@ -46,12 +46,11 @@ def _entries(
 
 def _parse_unit(body: object) -> Unit:
     required = ("arch", "instruction", "formats", "shape", "rule")
-    entries = _entries(body, "a unit", required, ("blocks", "scaling", "custom"))
+    entries = _entries(body, "a unit", required, ("blocks", "scaling", "sparsity", "custom"))
     for name in ("arch", "instruction"):
         if not isinstance(entries[name], str) or not entries[name].isprintable():
             raise InputError(f"{name} must be one line of text, not {entries[name]!r}")
-    if not isinstance(entries["shape"], list) or len(entries["shape"]) != 3:
-        raise InputError(f"shape must be [M, N, K], not {entries['shape']!r}")
+    sparsity = entries.get("sparsity")
     formats = _entries(entries["formats"], "formats", tuple("abcd"))
     scaling = entries.get("scaling")
     if scaling is not None:
@@ -64,20 +63,33 @@ def _parse_unit(body: object) -> Unit:
         b_format=format_named(formats["b"]),
         c_format=format_named(formats["c"]),
         d_format=format_named(formats["d"]),
-        shape=Shape(*entries["shape"]),
+        shape=Shape(*_triple(entries["shape"], "shape must be [M, N, K]")),
         blocks=entries.get("blocks", 1),
         scaling=scaling,
+        sparsity=None if sparsity is None else Sparsity(*_triple(sparsity, "sparsity is [keeps, of, run]")),
         rule=_parse_rule(entries["rule"]),
     )
 
 
+def _triple(value: object, wanted: str) -> list[int]:
+    if not isinstance(value, list) or [type(x) for x in value] != [int] * 3:
+        raise InputError(f"{wanted}, not {value!r}")
+    return value
+
+
 def _parse_rule(body: object) -> Rule:
-    name = body.get("family") if isinstance(body, Mapping) else None
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise unknown_name("rule family", name, FAMILIES)
-    names = [entry.name for entry in dataclasses.fields(FAMILIES[name])]
-    entries = _entries(body, f"the {name} rule", ("family", *names))
-    del entries["family"]
-    if isinstance(entries["nan"], str) and re.fullmatch("0[xX][0-9a-fA-F]{1,16}", entries["nan"]):
-        entries["nan"] = int(entries["nan"], 16)
-    return FAMILIES[name](**entries)
+    family = body.get("family") if isinstance(body, Mapping) else None
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise unknown_name("rule family", family, FAMILIES)
+    names = [entry.name for entry in dataclasses.fields(FAMILIES[family]) if entry.init]
+    entries = _entries(body, f"the {family} rule", ("family", *names))
+    return FAMILIES[family](**{name: _field(name, entries[name]) for name in names})
+
+
+def _field(name: str, value: Any) -> Any:
+    if name == "tree":
+        return parse_datapath("\n".join(map(str, value)) if isinstance(value, list) else value)
+    is_word = (
+        name.endswith("nan") and isinstance(value, str) and re.fullmatch("0[xX][0-9a-fA-F]{1,16}", value)
+    )
+    return int(value, 16) if is_word else value

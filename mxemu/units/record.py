@@ -1,17 +1,24 @@
 """A unit: one instruction of one architecture, with its formats and its rule."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mxemu.errors import InputError, unknown_name
 from mxemu.files import PathLike, write_document
-from mxemu.formats import E2M1, FP16, FP32, FP64, UE4M3, UE8M0, Format
+from mxemu.formats import BF16, FP16, FP32, FP64, INT32, UE4M3, UE8M0, Format
+from mxemu.rules.datapath import FLOAT_ACCUMULATORS, Datapath
+from mxemu.rules.limits import Formats, check
+from mxemu.rules.parsing import parse_datapath
+from mxemu.rules.record import Rule, TreeRule
 from mxemu.units.evidence import Evidence, evidence_of
-from mxemu.units.rules import FmaRule, FusedRule, GroupedRule, LoweredRule, Rule
 
-FILE_VERSION = 1
+FILE_VERSION = 2
 MAX_DIMENSION = 4096
+
+_ACCUMULATORS = (*((fmt, fmt) for fmt in (*FLOAT_ACCUMULATORS, INT32)), (FP16, FP32), (BF16, FP32))
 
 
 class Shape(NamedTuple):
@@ -30,6 +37,20 @@ class Scaling(NamedTuple):
         return f"{self.format} scales per {self.block}"
 
 
+class Sparsity(NamedTuple):
+    """Of every `of` aligned runs of `run` consecutive k, a stores `keeps`."""
+
+    keeps: int = 2
+    of: int = 4
+    run: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.keeps * self.run}:{self.of * self.run} sparse" + " in pairs" * (self.run == 2)
+
+
+_SPARSITIES = (Sparsity(2, 4), Sparsity(1, 2), Sparsity(2, 4, run=2))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Unit:
     """What one matrix instruction computes. The rule's fields can be read from the unit too."""
@@ -44,6 +65,8 @@ class Unit:
     blocks: int = 1
     """How many independent products one instruction computes."""
     scaling: Scaling | None = None
+    sparsity: Sparsity | None = None
+    """If set, the shape's K and the scales' block count all k, while the rule counts stored products."""
     rule: Rule
     custom: bool = True
     """False only for the catalogue's own units, which alone carry evidence."""
@@ -51,8 +74,7 @@ class Unit:
     def __post_init__(self) -> None:
         self._check_shape()
         self._check_formats()
-        self._check_rule()
-        self._check_scaling()
+        _checked_datapath(self.rule, self.formats)
 
     def __getattr__(self, name: str) -> Any:
         rule = self.__dict__.get("rule")
@@ -71,9 +93,27 @@ class Unit:
         return f"{inputs}{addend} -> {self.d_format}"
 
     @property
+    def formats(self) -> Formats:
+        return Formats(self.a_format, self.b_format, self.d_format, self.scaling and self.scaling.format)
+
+    @property
+    def step(self) -> int:
+        """L: how many products make one step."""
+        return self.rule.step
+
+    @property
+    def datapath(self) -> Datapath:
+        """The tree of one step. Its `str` is a text that `with_datapath` reads."""
+        return _checked_datapath(self.rule, self.formats)
+
+    @property
     def evidence(self) -> Evidence:
         """The results behind this unit, and its open questions. A custom unit's is empty, and false."""
         return evidence_of(self)
+
+    def products_in(self, k: int) -> int:
+        """How many products so many k give: half as many in a sparse unit."""
+        return k // 2 if self.sparsity else k
 
     def replace(self, **changes: Any) -> "Unit":
         """A copy with other values in the rule's fields. It carries no evidence.
@@ -87,12 +127,22 @@ class Unit:
 
     def with_rule(self, rule: Rule) -> "Unit":
         """A copy that follows another rule, of any family. It carries no evidence."""
-        shape = self.shape._replace(k=-(-self.shape.k // rule.step) * rule.step)
+        span = math.lcm(2 * rule.step, 8) if self.sparsity else rule.step
+        shape = self.shape._replace(k=-(-self.shape.k // span) * span)
         return dataclasses.replace(self, rule=rule, shape=shape, custom=True)
+
+    def with_datapath(self, datapath: Datapath | str) -> "Unit":
+        """A copy whose step is another tree, given as a `Datapath` or its text. It carries no evidence.
+
+        A tree that names no NaN word keeps this unit's. Raises InputError if the text is malformed, or if
+        the tree does not suit the unit's formats or is too wide to compute exactly.
+        """
+        tree = datapath if isinstance(datapath, Datapath) else parse_datapath(datapath)
+        return self.with_rule(TreeRule(tree=dataclasses.replace(tree, nan=tree.nan or self.datapath.nan)))
 
     def to_dict(self) -> dict[str, Any]:
         """The body of a unit file. `mxemu.units.loading.unit_from_dict` is the inverse."""
-        rule = {**self.rule.parameters(), "flush": list(self.rule.flush), "nan": hex(self.rule.nan)}
+        rule = {name: _stored(name, value) for name, value in self.rule.parameters().items()}
         return {
             "arch": self.arch,
             "instruction": self.instruction,
@@ -100,6 +150,7 @@ class Unit:
             "shape": list(self.shape),
             "blocks": self.blocks,
             "scaling": self.scaling and {"format": self.scaling.format.name, "block": self.scaling.block},
+            **({"sparsity": list(self.sparsity)} if self.sparsity else {}),
             "custom": self.custom,
             "rule": {"family": self.rule.family, **rule},
         }
@@ -114,45 +165,40 @@ class Unit:
                 f"a unit's shape and blocks are integers from 1 to {MAX_DIMENSION}, "
                 f"not {tuple(self.shape)} and {self.blocks!r}"
             )
-        if self.shape.k % self.rule.step:
-            raise InputError(f"a step of {self.rule.step} does not divide the shape's K = {self.shape.k}")
+        if self.sparsity and (self.sparsity not in _SPARSITIES or self.shape.k % 8):
+            known = ", ".join(str(list(sparsity)) for sparsity in _SPARSITIES)
+            raise InputError(f"a sparse unit's K is a multiple of 8, and its sparsity one of {known}")
+        if self.products_in(self.shape.k) % self.step:
+            raise InputError(f"a step of {self.step} does not divide the shape's K = {self.shape.k}")
 
     def _check_formats(self) -> None:
-        inputs = (self.a_format, self.b_format)
-        accumulators = (self.c_format, self.d_format)
-        if any(fmt in (UE8M0, UE4M3) for fmt in inputs):
-            raise InputError("ue8m0 and ue4m3 are formats of scales, not of operands")
-        if FP64 in (*inputs, *accumulators):
-            if {*inputs, *accumulators} != {FP64}:
-                raise InputError("fp64 goes only with fp64 operands and an fp64 accumulator")
-        elif accumulators not in ((FP32, FP32), (FP16, FP16), (FP16, FP32)):
-            raise InputError(f"the accumulator (c, d) is fp32, fp16 or (fp16, fp32), not {accumulators}")
-        if not isinstance(self.rule, FmaRule) and any(fmt in (FP32, FP64) for fmt in inputs):
-            raise InputError(f"fp32 and fp64 operands follow the fma rule, not the {self.rule.family} rule")
-
-    def _check_rule(self) -> None:
-        rule, result = self.rule, self.d_format
-        if rule.nan >> result.bits or not result.is_nan(rule.nan):
-            raise InputError(f"nan must be the word of a NaN in {result}, not {rule.nan:#x}")
-        if isinstance(rule, FusedRule) and rule.result_bits > result.fraction_bits:
+        inputs, accumulators = (self.a_format, self.b_format), (self.c_format, self.d_format)
+        if any(fmt in (UE8M0, UE4M3, INT32) for fmt in inputs):
+            raise InputError("ue8m0, ue4m3 and int32 are formats of scales and sums, not of operands")
+        if accumulators not in _ACCUMULATORS:
             raise InputError(
-                f"result_bits is at most {result.fraction_bits} for an {result} result, "
-                f"not {rule.result_bits}"
+                "the accumulator (c, d) is fp64, fp32, fp16, bf16 or int32 for both, "
+                f"or fp16 or bf16 with an fp32 d; not {accumulators}"
             )
-        if isinstance(rule, LoweredRule) and max(self.a_format.bits, self.b_format.bits) > 8:
-            raise InputError("the lowered rule takes operands of at most 8 bits")
+        if len({fmt.is_integer for fmt in (*inputs, *accumulators)}) > 1:
+            raise InputError("integer operands go with an int32 accumulator, and only they do")
+        if not (scaling := self.scaling):
+            return
+        if scaling.format not in (UE8M0, UE4M3) or repr(scaling.block) not in ("16", "32", "64"):
+            raise InputError(f"scales are ue8m0 or ue4m3, per 16, 32 or 64 k, not {scaling}")
+        if FP64 in inputs or self.d_format is INT32:
+            raise InputError(f"{self.formats_label} takes no block scales")
 
-    def _check_scaling(self) -> None:
-        rule, scaling = self.rule, self.scaling
-        if scaling and (scaling.format not in (UE8M0, UE4M3) or repr(scaling.block) not in ("16", "32")):
-            raise InputError(f"scales are ue8m0 or ue4m3, per 16 or 32 k, not {scaling}")
-        if isinstance(rule, GroupedRule):
-            if not scaling or (self.a_format, self.b_format) != (E2M1, E2M1):
-                raise InputError("the grouped rule takes scaled e2m1 operands")
-            if rule.step % rule.groups or scaling.block % (rule.step // rule.groups):
-                raise InputError(
-                    f"a step of {rule.step} in {rule.groups} groups does not give equal groups "
-                    f"that lie within one scale block of {scaling.block}"
-                )
-        elif scaling and (type(rule) is not FusedRule or scaling.format != UE8M0):
-            raise InputError(f"the {rule.family} rule does not take {scaling}")
+
+@lru_cache(maxsize=4096)
+def _checked_datapath(rule: Rule, formats: Formats) -> Datapath:
+    datapath = rule.datapath(formats.d)
+    check(datapath, formats)
+    return datapath
+
+
+def _stored(name: str, value: Any) -> Any:
+    """A rule's field as JSON."""
+    if isinstance(value, Datapath):
+        return str(value).splitlines()
+    return hex(value) if name.endswith("nan") else list(value) if isinstance(value, tuple) else value

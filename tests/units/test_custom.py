@@ -74,7 +74,7 @@ def test_an_edited_file_loses_the_evidence(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda unit: unit.update(version=2), "unit format version 2 is newer"),
+        (lambda unit: unit.update(version=3), "unit format version 3 is newer"),
         (lambda unit: unit.update(format="mxemu.plan"), "not 'mxemu.unit'"),
         (lambda unit: unit.pop("shape"), "lacks shape"),
         (lambda unit: unit.update(shape=[1, 1, 10**9]), "from 1 to 4096"),
