@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from mxemu.errors import InputError
 from mxemu.formats import Array, Format
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import spans
 from mxemu.ops.arrays import as_array
 from mxemu.ops.shapes import broadcast, product_shape, refuse_oversized
+from mxemu.ops.tensors import like_inputs
 
 # 2^13 products of two 20-bit integers sum to less than 2^53.
 _SLICE_BITS = 20
@@ -23,11 +25,26 @@ _SLAB = 1 << 13
 _TILE_EDGE = 256
 
 
-def exact_product(a: Any, b: Any, c: Any = None) -> Array:
-    """a @ b + c, summed exactly and rounded once to float64. Shapes follow `numpy.matmul`.
+def exact_matmul(a: Any, b: Any, c: Any = None) -> Any:
+    """a @ b + c, summed exactly and rounded once to float64, nearest-even.
 
-    Operands are taken at their values, in any dtype up to float64. Inf and NaN follow IEEE 754.
+    Args:
+        a, b: Arrays or tensors of any real dtype, taken at their values. Shapes follow `numpy.matmul`.
+        c: None, or numbers that broadcast to the result.
+
+    Returns:
+        A float64 array, or a tensor if an operand is one. Inf and NaN follow IEEE 754; an exact zero is +0.
+
+    Raises:
+        InputError: The shapes do not agree, or an integer or a long double is no float64 number.
     """
+    left, right = held_by_float64(a, "a"), held_by_float64(b, "b")
+    addends = {} if c is None else {"c": as_float64(held_by_float64(c, "c"))}
+    return like_inputs(_exact_sum(left, right, addends), a, b, c)
+
+
+def exact_product(a: Any, b: Any, c: Any = None) -> Array:
+    """`exact_matmul` of the operands' nearest float64 numbers, as an array."""
     return _exact_sum(a, b, {} if c is None else {"c": as_float64(c, "c")})
 
 
@@ -42,6 +59,20 @@ def as_float64(x: Any, name: str = "x") -> Array:
     """The values of an array or tensor of any format."""
     with ieee_mode(), np.errstate(invalid="ignore"):
         return as_array(x, name).astype(np.float64, copy=False)
+
+
+def held_by_float64(x: Any, name: str) -> Array:
+    """x as an array, unless widening it to float64 would round."""
+    array = as_array(x, name)
+    if array.itemsize >= 8 and array.dtype != np.float64:
+        with np.errstate(all="ignore"):
+            wide = array.astype(np.float64)
+            # Casting back saturates on some processors, which would hide 2^63 - 1 becoming 2^63.
+            beyond = array.dtype.kind in "iu" and wide >= float(np.iinfo(array.dtype).max)
+            lost = ((wide.astype(array.dtype) != array) & ~np.isnan(wide)) | beyond
+        if lost.any():
+            raise InputError(f"{name} holds {array[lost].flat[0]!s}, which float64 cannot; round it first")
+    return array
 
 
 def ulp_size(x: Any, fmt: Format) -> Array:
