@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxemu.errors import InputError
 from mxemu.formats import FP32, Array, Format
 from mxemu.kernels.engine import Path, multiply
 from mxemu.kernels.operands import Operands, Scales
@@ -24,6 +25,18 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, unit: Unit) -> "Signature":
         return cls(unit.a_format, unit.b_format, unit.shape.k, unit.c_format, unit.d_format, unit.scaling)
+
+
+def is_probed(unit: Unit) -> bool:
+    """Whether the vectors and the suites can question a unit."""
+    return not unit.a_format.is_integer and unit.sparsity is None
+
+
+def require_probed(unit: Unit) -> Unit:
+    if not is_probed(unit):
+        kind = "multiplies integers" if unit.a_format.is_integer else "is sparse"
+        raise InputError(f"{unit} {kind}; there are vectors and kits for dense floating-point units only")
+    return unit
 
 
 class Cases(NamedTuple):

@@ -1,15 +1,17 @@
-"""Self-contained folders that run a matrix instruction on a GPU and capture its bits."""
+"""Self-contained folders that run a matrix instruction on a GPU or a CPU and capture its bits."""
 
-from mxemu.probes.kits.folder import kit_files, make_folder, vector_files, write_folder
-from mxemu.probes.kits.table import NoKitError, kit_units, signature_name, unit_name
+from mxemu.probes.kits.chips import Chip, NoKitError, chip_named
+from mxemu.probes.kits.folder import DEFAULT_CASES, kit_files, vector_files, write_folder
+from mxemu.probes.kits.recipes import Recipe, signature_name
 
 __all__ = [
+    "DEFAULT_CASES",
+    "Chip",
     "NoKitError",
+    "Recipe",
+    "chip_named",
     "kit_files",
-    "kit_units",
-    "make_folder",
     "signature_name",
-    "unit_name",
     "vector_files",
     "write_folder",
 ]

@@ -16,6 +16,9 @@ struct Device {
   std::string origin, name, target, driver, compiler;
 };
 
-// `instruction` is a position in instructions.h. Both throw std::runtime_error on any failure.
-Device open_device(int instruction);
+// `instruction` is a position in instructions.h. This says why the compiler left it out, or is "".
+std::string why_unbuilt(int instruction);
+
+// Both throw std::runtime_error on any failure.
+Device open_device();
 void run_tiles(int instruction, int lanes, int count, const Tiles &tiles);

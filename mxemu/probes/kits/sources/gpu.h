@@ -35,7 +35,8 @@ static Kernel kernel_of(int instruction);
 template <typename Register>
 __device__ Register *mine(const Tiles &tiles, Matrix which, int count = 1) {
 #ifdef __HIP__
-  size_t lane = (size_t)__builtin_amdgcn_workgroup_id_x() * 64 + __builtin_amdgcn_workitem_id_x();
+  size_t lane = (size_t)__builtin_amdgcn_workgroup_id_x() * __builtin_amdgcn_workgroup_size_x() +
+                __builtin_amdgcn_workitem_id_x();
 #else
   size_t lane = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
 #endif
@@ -73,8 +74,9 @@ static std::string module_version(const std::string &module) {
   return found ? module + " " + version + ", " : "";
 }
 
-Device open_device(int instruction) {
-  if (!kernel_of(instruction).function) throw std::runtime_error(kernel_of(instruction).missing);
+std::string why_unbuilt(int instruction) { return kernel_of(instruction).missing; }
+
+Device open_device() {
   int index, driver, runtime;
   CHECKED(GetDevice, &index);
   CHECKED(DriverGetVersion, &driver);

@@ -1,5 +1,6 @@
 // The runner: it asks one matrix instruction for dot products, and writes down the bits that come back.
 #include <iostream>
+#include <set>
 
 #include "protocol.h"
 
@@ -9,7 +10,9 @@ const char USAGE[] =
     "usage: runner [--unit NAME] REQUEST ANSWER [--force]\n"
     "       runner [--unit NAME] REQUEST CAPTURE --cases N [--seed S] [--force]\n"
     "       runner [--unit NAME] --self-test\n"
-    "       runner --list\n";
+    "       runner --list\n"
+    "--skip-unbuilt passes over a unit that the compiler lacks; --emulated marks the answers as model output\n";
+const std::set<std::string> SWITCHES = {"--force", "--self-test", "--list", "--help", "--skip-unbuilt", "--emulated"};
 
 struct Options {
   std::map<std::string, std::string> named;
@@ -20,7 +23,7 @@ struct Options {
       std::string word = argv[i];
       bool takes_value = word == "--unit" || word == "--cases" || word == "--seed";
       if (takes_value && i + 1 < argc) named[word] = argv[++i];
-      else if (word == "--force" || word == "--self-test" || word == "--list" || word == "--help") named[word];
+      else if (SWITCHES.count(word)) named[word];
       else if (word[0] != '-') paths.push_back(word);
       else fail(word + (takes_value ? " needs a value\n" : " is not an option\n") + USAGE);
     }
@@ -43,9 +46,18 @@ std::vector<const Instruction *> named_units(const Options &options) {
   return units;
 }
 
+bool skipped(const Instruction &in, const Options &options) {
+  std::string reason = why_unbuilt((int)(&in - INSTRUCTIONS));
+  if (reason.empty()) return false;
+  if (!options.has("--skip-unbuilt")) fail(std::string(in.name) + " is not built: " + reason);
+  std::cout << in.name << " is skipped: " << reason << std::endl;
+  return true;
+}
+
 // No result leaves the program unless the layout self-test has passed.
-Device tested_device(const Instruction &in) {
-  Device device = open_device((int)(&in - INSTRUCTIONS));
+Device tested_device(const Instruction &in, const Options &options) {
+  Device device = open_device();
+  if (options.has("--emulated")) device.origin = "model";
   try {
     self_test(in);
   } catch (const std::runtime_error &error) {
@@ -105,7 +117,8 @@ uint64_t resume(const Instruction &in, const std::string &path, const Fields &he
 void capture(const Instruction &in, const Cases &vectors, const Options &options) {
   const std::string &path = options.paths[1];
   const uint64_t total = options.number("--cases", MAX_CASES), seed = options.number("--seed", UINT64_MAX);
-  Device device = tested_device(in);
+  Device device = tested_device(in, options);
+  Lock lock(path);
   Fields suite = {number_field("suite", SUITE_VERSION), number_field("seed", seed)};
   Fields header = joined({envelope("capture"), signature_fields(in), label_fields(device, in), suite});
 
@@ -130,7 +143,7 @@ void capture(const Instruction &in, const Cases &vectors, const Options &options
 void answer(const Instruction &in, const Cases &cases, const Options &options) {
   const std::string &path = options.paths[1];
   if (!options.has("--force") && !access(path.c_str(), F_OK)) fail(path + " exists; pass --force to overwrite it");
-  Device device = tested_device(in);
+  Device device = tested_device(in, options);
   Fields asked = {number_field("cases", cases.count), text_field("inputs", sha256::hex(cases.bytes))};
   write_atomically(path, json_line(joined({envelope("answer"), asked, label_fields(device, in)})) + ask(in, cases));
 }
@@ -142,6 +155,7 @@ void serve(const Options &options) {
   // Among units of the same formats and k, the vendor's default comes first.
   for (const Instruction *in : named_units(options)) {
     if (!request.suits(*in)) offered += described(*in);
+    else if (skipped(*in, options)) return;
     else if (options.has("--cases")) return capture(*in, request.cases(*in), options);
     else return answer(*in, request.cases(*in), options);
   }
@@ -152,7 +166,8 @@ int test_all(const Options &options) {
   int status = 0;
   for (const Instruction *in : named_units(options)) {
     try {
-      Device device = tested_device(*in);
+      if (skipped(*in, options)) continue;
+      Device device = tested_device(*in, options);
       std::cout << in->name << ": the layout self-test passes on " << device.name << std::endl;
     } catch (const std::runtime_error &error) {
       std::cerr << "runner: " << error.what() << "\n";

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -126,6 +128,24 @@ inline void write_atomically(const std::string &path, const std::string &bytes) 
   write_bytes(partial, O_CREAT | O_TRUNC, bytes);
   if (std::rename(partial.c_str(), path.c_str())) fail_on(path);
 }
+
+// Keeps a second runner away from a capture. The system drops the lock if this one is killed.
+class Lock {
+ public:
+  explicit Lock(const std::string &capture) : path(capture + ".lock"), file(open(path.c_str(), O_RDWR | O_CREAT, 0666)) {
+    if (file < 0) fail_on(capture);
+    // A file system without locks gives another error. A file without a name was its last holder's.
+    struct stat status;
+    if ((flock(file, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK) || (!fstat(file, &status) && !status.st_nlink))
+      fail("another run is writing to " + capture);
+  }
+
+  ~Lock() { unlink(path.c_str()), close(file); }
+
+ private:
+  std::string path;
+  int file;
+};
 
 class Request {
  public:

@@ -79,19 +79,25 @@ class Batch {
   Batch(const Instruction &in, size_t count) : in(in), count(count) {
     for (int index = 0; index < MATRIX_COUNT; index++) {
       Matrix which = (Matrix)index;
-      memory[which].resize(count * in.slots(which) * in.operands[which].slot_bits / 8);
+      const Operand &operand = in.operands[which];
+      memory[which].resize(count * operand.tile_bytes);
       for (int block = 0; block < in.blocks; block++)
         for (int i = 0; i < in.height(which); i++)
-          for (int j = 0; j < in.width(which); j++) slots[which].push_back(slot_of(in, which, block, i, j));
+          for (int j = 0; j < in.width(which); j++)
+            bits[which].push_back(operand.first_bit + operand.block.offset(block) + operand.row.offset(i) +
+                                  operand.column.offset(j));
+      for (int copy = 0; copy < operand.copy.count(); copy++) copies[which].push_back(operand.copy.offset(copy));
     }
   }
 
   void put(Matrix which, Line line, int j, uint64_t word) {
     const Operand &operand = in.operands[which];
-    size_t bit = first_bit(which, line, j);
-    word <<= operand.shift + bit % 8;
-    if (operand.slot_bits < 8) memory[which][bit / 8] |= (char)word;
-    else copy_word(&memory[which][bit / 8], &word, operand.slot_bits / 8);
+    for (int copy : copies[which]) {
+      size_t bit = first_bit(which, line, j) + copy;
+      if (operand.codes.bits >= 8) copy_word(&memory[which][bit / 8], &word, word_bytes(operand));
+      // A narrow word shares its byte, and may reach into the next.
+      else for (uint64_t rest = word << bit % 8; rest; rest >>= 8, bit += 8) memory[which][bit / 8] |= (char)rest;
+    }
   }
 
   uint64_t result(Line line, int j) const {
@@ -113,11 +119,11 @@ class Batch {
   const Instruction &in;
   size_t count;
   std::string memory[MATRIX_COUNT];
-  std::vector<int> slots[MATRIX_COUNT];
+  std::vector<int> bits[MATRIX_COUNT], copies[MATRIX_COUNT];
 
   size_t first_bit(Matrix which, Line line, int j) const {
-    int slot = slots[which][(line.block * in.height(which) + line.i) * in.width(which) + j];
-    return (line.tile * in.slots(which) + slot) * in.operands[which].slot_bits;
+    int element = (line.block * in.height(which) + line.i) * in.width(which) + j;
+    return line.tile * in.operands[which].tile_bytes * 8 + bits[which][element];
   }
 };
 
@@ -157,29 +163,39 @@ inline std::string ask(const Instruction &in, const Cases &cases) {
   return results;
 }
 
-inline uint64_t integer_word(const Codes &codes, int value) {
-  uint64_t size = value < 0 ? -value : value;
-  if (size == 0) return 0;
+inline uint64_t integer_word(const Codes &codes, uint64_t size, bool negative) {
+  if (size == 0) return with_sign(&codes, 0, negative);
   int exponent = 0;
   while (size >> (exponent + 1)) exponent++;
   uint64_t fraction = (size - (ONE << exponent)) << codes.fraction_bits >> exponent;
-  return with_sign(&codes, pack_word(&codes, exponent, fraction), value < 0);
+  return with_sign(&codes, pack_word(&codes, exponent, fraction), negative);
 }
 
-// Small enough that every format holds it, and that every rule sums such values exactly.
-inline int test_value(Matrix which, Line line, int j) {
-  uint64_t random = mix(GOLDEN * (1 + which + 8 * (j + 64 * (line.i + 64 * (line.block + 16 * line.tile)))));
+inline uint64_t test_bits(Matrix which, Line line, int j) {
+  return mix(GOLDEN * (1 + which + 8 * (j + 256 * (line.i + 128 * (line.block + 16 * line.tile)))));
+}
+
+// Small enough that every format holds it, and that every unit sums such values exactly.
+inline int test_size(Matrix which, Line line, int j) {
+  uint64_t random = test_bits(which, line, j);
   if (which == SCALE_A || which == SCALE_B) return 1 << random % 3;
-  return which == C ? (int)(random % 31) - 15 : (int)(random % 7) - 3;
+  return (int)(which == C ? 1 + random % 15 : random % 4);
 }
 
-inline int expected_value(const Instruction &in, Line row, int j) {
+// Each row and each column has one sign, so all terms of a sum agree in sign. RDNA3 is inexact otherwise.
+inline bool test_negative(Matrix which, Line line, int j) {
+  if (which == A || which == B) return test_bits(which, line, 255) % 2;
+  if (which == SCALE_A || which == SCALE_B) return false;
+  return test_negative(A, line, 0) != test_negative(B, {line.tile, line.block, j}, 0);
+}
+
+inline int expected_size(const Instruction &in, Line row, int j) {
   Line column = {row.tile, row.block, j};
-  int sum = test_value(C, row, j);
+  int sum = test_size(C, row, j);
   for (int k = 0; k < in.k; k++) {
-    int product = test_value(A, row, k) * test_value(B, column, k);
+    int product = test_size(A, row, k) * test_size(B, column, k);
     if (in.scale_block)
-      product *= test_value(SCALE_A, row, k / in.scale_block) * test_value(SCALE_B, column, k / in.scale_block);
+      product *= test_size(SCALE_A, row, k / in.scale_block) * test_size(SCALE_B, column, k / in.scale_block);
     sum += product;
   }
   return sum;
@@ -187,7 +203,7 @@ inline int expected_value(const Instruction &in, Line row, int j) {
 
 // Multiply whole tiles of small integers, and throw unless every element of every result is exact.
 inline void self_test(const Instruction &in) {
-  const size_t tiles = 2;
+  const size_t tiles = std::max(2, 32 / (in.blocks * in.m * in.n));
   auto lines = [&](Matrix which) {
     std::vector<Line> all;
     for (size_t tile = 0; tile < tiles; tile++)
@@ -199,15 +215,16 @@ inline void self_test(const Instruction &in) {
   for (Matrix which : INPUTS)
     for (Line line : lines(which))
       for (int j = 0; j < in.width(which); j++)
-        batch.put(which, line, j, integer_word(in.operands[which].codes, test_value(which, line, j)));
+        batch.put(which, line, j,
+                  integer_word(in.operands[which].codes, test_size(which, line, j), test_negative(which, line, j)));
   batch.run();
 
   const Codes &codes = in.operands[D].codes;
   for (Line row : lines(D)) {
     for (int j = 0; j < in.n; j++) {
-      int expected = expected_value(in, row, j);
-      uint64_t found = batch.result(row, j), word = integer_word(codes, expected);
-      if (found == word || (expected == 0 && found == codes.sign)) continue;
+      int size = expected_size(in, row, j), expected = test_negative(D, row, j) ? -size : size;
+      uint64_t found = batch.result(row, j), word = integer_word(codes, size, expected < 0);
+      if (found == word) continue;
       char text[200];
       std::snprintf(text, sizeof text, "d[%d][%d] of block %d should be %d (0x%llx), and the device gave 0x%llx",
                     row.i, j, row.block, expected, (unsigned long long)word, (unsigned long long)found);

@@ -1,0 +1,149 @@
+"""Which chips have a kit, what builds it, and which layout each of their instructions has."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from mxemu.errors import InputError
+from mxemu.formats import BF16
+from mxemu.probes.cases import Signature, is_probed, require_probed
+from mxemu.probes.kits import cpu, cuda, hip, layouts
+from mxemu.probes.kits.layouts import Layout
+from mxemu.probes.kits.recipes import Recipe
+from mxemu.probes.kits.toolchains import Toolchain
+from mxemu.units.architectures import ARCHITECTURES, architecture_named
+from mxemu.units.record import Shape, Unit
+
+ARM = "arm-bf16"
+X86 = "avx512-bf16"
+
+
+class NoKitError(InputError):
+    """No kit runs a chip or an instruction."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What a kit is built for."""
+
+    arch: str
+    toolchain: Toolchain
+    targets: tuple[str, ...]
+    needs: str
+    layout_of: Callable[[Unit], Layout | None]
+    relatives: str = ""
+    """A pattern for the targets outside the catalogue that have the same instructions."""
+    catalogued: bool = True
+    """False for such a relative: it runs the instructions of `arch`, and has no model."""
+
+    @property
+    def name(self) -> str:
+        return self.arch if self.catalogued else self.targets[0]
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        """For given formats, the vendor's default comes first."""
+        if self.arch == ARM:
+            return [Recipe(ARM, "bfmmla", Signature(BF16, BF16, 4), Shape(2, 2, 4), 1, layouts.ARM)]
+        return [
+            Recipe(self.name, unit.instruction, Signature.of(unit), unit.shape, unit.blocks, layout, model)
+            for unit in ARCHITECTURES[self.arch].units
+            if is_probed(unit) and (layout := self.layout_of(unit))
+            for model in [unit if self.catalogued else None]
+        ]
+
+    @property
+    def default_recipes(self) -> list[Recipe]:
+        """One for each format and scaling, with a and b alike and the widest accumulator."""
+        chosen: dict[object, Recipe] = {}
+        for recipe in self.recipes:
+            a, b, _, c, _, scaling = recipe.signature
+            if a == b and c.bits >= 32:
+                chosen.setdefault((a, scaling), recipe)
+        return list(chosen.values())
+
+    def recipe_for(self, unit: Unit) -> Recipe:
+        """The recipe that runs a unit's instruction. A changed rule makes no difference."""
+        require_probed(unit)
+        for recipe in self.recipes:
+            if (recipe.instruction, recipe.signature) == (unit.instruction, Signature.of(unit)):
+                return recipe._replace(model=unit if self.catalogued else None)
+        raise NoKitError(f"there is no kit for {str(unit)!r}")
+
+
+_NVIDIA: Mapping[tuple[str, int], Layout] = {
+    # By instruction and number of blocks.
+    **{(f"mma.sync.m16n8k{k}", 1): layouts.MMA for k in (4, 8, 16, 32, 64)},
+    ("mma.sync.m8n8k4", 1): layouts.MMA,
+    ("mma.sync.m8n8k4", 4): layouts.MMA_QUAD_PAIRS,
+    ("wmma", 1): layouts.WMMA,
+    ("wgmma", 1): layouts.WGMMA,
+    ("tcgen05.mma", 1): layouts.TCGEN05,
+    ("tcgen05.mma.k32", 1): layouts.TCGEN05,
+}
+_CDNA: Mapping[Shape, Layout] = {Shape(16, 16, 128): layouts.F8F6F4, Shape(32, 32, 64): layouts.F8F6F4}
+
+
+def _nvidia(unit: Unit) -> Layout | None:
+    return _NVIDIA.get((unit.instruction, unit.blocks))
+
+
+def _cdna(unit: Unit) -> Layout:
+    return _CDNA.get(unit.shape, layouts.MFMA)
+
+
+_RDNA3_TARGETS = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")
+
+# The first chip whose pattern fits a target is its relative. PTX keeps Ampere's instructions on any later chip.
+CHIPS = {
+    chip.arch: chip
+    for chip in (
+        Chip("cdna1", hip.HIP, ("gfx908",), "ROCm", _cdna),
+        Chip("cdna2", hip.HIP, ("gfx90a",), "ROCm", _cdna),
+        Chip("cdna3", hip.HIP, ("gfx942",), "ROCm 6 or later", _cdna, r"gfx94\w"),
+        Chip("cdna4", hip.HIP, ("gfx950",), "ROCm 7 or later", _cdna, r"gfx95\w"),
+        Chip("rdna3", hip.HIP, _RDNA3_TARGETS, "ROCm 6 or later", lambda _: layouts.RDNA3, r"gfx11[05]\w"),
+        Chip("rdna4", hip.HIP, ("gfx1200", "gfx1201"), "ROCm 6.4 or later", lambda _: layouts.RDNA4, r"gfx120\w"),
+        Chip("volta", cuda.CUDA, ("sm_70",), "CUDA 12 (CUDA 13 does not build for Volta)", _nvidia, "sm_72"),
+        Chip("turing", cuda.CUDA, ("sm_75",), "CUDA 12 or later", _nvidia),
+        Chip("ada", cuda.CUDA, ("sm_89",), "CUDA 12 or later", _nvidia),
+        Chip("hopper", cuda.CUDA, ("sm_90a",), "CUDA 12 or later", _nvidia),
+        Chip("blackwell", cuda.CUDA, ("sm_100a",), "CUDA 12.8 or later", _nvidia, r"sm_1[01]\d[af]?"),
+        Chip("rtx-blackwell", cuda.CUDA, ("sm_120a",), "CUDA 12.8 or later", _nvidia, r"sm_12\d[af]?"),
+        Chip(
+            "ampere",
+            cuda.CUDA,
+            ("sm_80", "sm_86", "sm_87"),
+            "CUDA 12 or later",
+            _nvidia,
+            r"sm_([89]|[1-9]\d)\d[af]?",
+        ),
+        Chip(X86, cpu.CPU, (X86,), "g++ 10 or later", lambda _: layouts.X86),
+        Chip(ARM, cpu.CPU, (ARM,), "g++ 10 or later", lambda _: layouts.ARM),
+    )
+}
+
+
+def chip_named(name: str) -> Chip:
+    """The chip of any name in the catalogue, or of a compiler's target that the catalogue lacks."""
+    target = name.strip().lower().partition(":")[0]
+    if target == ARM:
+        return CHIPS[ARM]
+    is_target = re.fullmatch(r"sm_\d+[af]?|gfx[0-9a-f]+", target)
+    try:
+        arch = architecture_named(name).name
+    except InputError:
+        if not is_target:
+            raise
+        return _relative(target)
+    if arch not in CHIPS:
+        raise NoKitError(f"there is no kit for {arch}")
+    return replace(CHIPS[arch], targets=(target,)) if is_target else CHIPS[arch]
+
+
+def _relative(target: str) -> Chip:
+    for chip in CHIPS.values():
+        if re.fullmatch(chip.relatives, target):
+            needs = f"a release of {chip.toolchain.name} that knows {target}"
+            return replace(chip, targets=(target,), needs=needs, catalogued=False)
+    raise NoKitError(f"there is no kit for {target}: it has none of the matrix instructions that mxemu knows")
