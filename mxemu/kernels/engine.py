@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import lru_cache
 from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from mxemu.errors import InputError
-from mxemu.formats import FP16, Array
+from mxemu.formats import FP32, Array
+from mxemu.kernels import integers
 from mxemu.kernels.float_mode import ieee_mode
-from mxemu.kernels.operands import Operands, carrier_of, spans
+from mxemu.kernels.operands import Operands, promoted_nan, spans
 from mxemu.kernels.parallel import Checkpoint, run_all
 from mxemu.kernels.simd import program as simd
+from mxemu.kernels.simd.carriers import widened
 from mxemu.kernels.simd.driver import TILE_COLUMNS, TILE_ROWS
 from mxemu.kernels.simd.guard import has_simd_path
+from mxemu.rules.named import FmaRule
 from mxemu.tasks import available_cpus, stop_if_abandoned
-from mxemu.units.record import Unit
+from mxemu.units.record import Shape, Unit
 
 Path = Literal["auto", "general", "simd"]
 
@@ -29,6 +34,16 @@ _TILE_WORK = 1 << 27
 _WORTH_COMPILING = 1 << 23
 _CALL_OVERHEAD = 1 << 14
 _FIRST_UNITS = 4
+
+_PROMOTER = Unit(
+    arch="host",
+    instruction="fma",
+    a_format=FP32,
+    b_format=FP32,
+    shape=Shape(1, 1, 1),
+    rule=FmaRule(nan=0x7FFFFFFF),
+    custom=False,
+)
 
 
 class _Tile(NamedTuple):
@@ -44,27 +59,62 @@ def multiply(
 
     With promotion, c and the result are fp32 whatever the unit's accumulator.
     """
-    depth = operands.a.shape[-1]
-    half_result = unit.d_format is FP16 and not operands.promotion
-    if unit.c_format is FP16 and not operands.promotion:
-        if depth == 0 and half_result:
-            return c.copy()
-        c = c.view(np.float16).astype(np.float32).view(np.uint32)
+    depth, result = operands.a.shape[-1], FP32 if operands.promotion else unit.d_format
     if depth == 0 or c.size == 0:
-        return c.copy()
+        return c.copy() if operands.promotion or unit.c_format is result else widened(c, unit.c_format)
 
-    d = np.empty(c.shape, carrier_of(unit).word_dtype)
+    d = np.empty(c.shape, result.word_dtype)
     work = d.size * depth
-    vectorised = _takes_simd_path(unit, work, path)
-    if vectorised and work < _WORTH_A_THREAD and d.ndim <= 3:
+    vectorised = not unit.d_format.is_integer and _takes_simd_path(unit, work, path)
+    if operands.promotion and not vectorised:
+        return _promoted(unit, operands, c, threads, path)
+    if unit.d_format.is_integer:
+        with threadpool_limits(threads, "blas") if threads and work >= _WORTH_A_THREAD else nullcontext():
+            integers.run(unit, operands, c, d, stop_if_abandoned)
+    elif vectorised and work < _WORTH_A_THREAD and d.ndim <= 3:
         with ieee_mode():
-            simd.run(unit, operands, c, d, stop_if_abandoned)
+            _run_simd(unit, operands, c, d, stop_if_abandoned)
     else:
         _run_tiles(unit, _Tile(operands, c, d), vectorised, threads)
-    if not half_result:
-        return d
-    values = d.view(np.float32)
-    return np.where(np.isnan(values), np.uint16(unit.rule.nan), values.astype(np.float16).view(np.uint16))
+    return d
+
+
+def _promoted(unit: Unit, operands: Operands, c: Array, threads: int | None, path: Path) -> Array:
+    """Promotion, one piece at a time, for kernels that do not have it built in."""
+    assert operands.promotion
+    scale_a, scale_b, length = operands.promotion
+    zeros = np.broadcast_to(np.zeros((), unit.c_format.word_dtype), c.shape)
+    for index, ks in enumerate(spans(operands.a.shape[-1], length)):
+        part = operands._replace(promotion=None).select(..., slice(None), slice(None), ks)
+        piece = multiply(unit, part, zeros, threads=threads, path=path)
+        with ieee_mode(), np.errstate(all="ignore"):
+            factors = (
+                piece.view(unit.d_format.dtype).astype(np.float32),
+                scale_a[..., index, None] * scale_b[..., None, index, :],
+            )
+        singles = Operands(*(x.view(np.uint32)[..., None, None] for x in factors))
+        c = multiply(_PROMOTER, singles, c[..., None, None], threads=threads)[..., 0, 0]
+    return np.where(FP32.is_nan(c), np.uint32(promoted_nan(unit)), c)
+
+
+def _run_simd(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+    simd.run(unit, operands, c, d, checkpoint)
+    # The SIMD path knows where a result is NaN, but not its payload.
+    if unit.datapath.nans and not operands.promotion and (nans := unit.d_format.is_nan(d)).any():
+        whole = _Tile(operands, c, d)
+        if d.ndim < 3:
+            whole, nans = _Tile(operands.map(lambda x: x[None]), c[None], d[None]), nans[None]
+        for_rows, for_columns = nans.any(axis=(0, 2)), nans.any(axis=(0, 1))
+        tile = (slice(None), *(slice(x.argmax(), len(x) - x[::-1].argmax()) for x in (for_rows, for_columns)))
+        part = whole.operands.select(*tile, slice(0, operands.a.shape[-1]))
+        _run_general(unit, part, whole.c[tile], whole.d[tile], checkpoint)
+
+
+def _run_general(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+    # This imports Numba, which the SIMD path does without.
+    from mxemu.kernels.general import run
+
+    run(unit, operands, c, d, checkpoint)
 
 
 def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
@@ -74,7 +124,7 @@ def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
         return spent[0] >= _WORTH_COMPILING and has_simd_path(unit)
     if path == "simd" and not has_simd_path(unit):
         raise InputError(f"{unit} has no SIMD path")
-    return path != "general"
+    return path != "general" and has_simd_path(unit)
 
 
 @lru_cache(maxsize=256)
@@ -84,11 +134,7 @@ def _work_spent(unit: Unit) -> list[int]:
 
 
 def _run_tiles(unit: Unit, whole: _Tile, vectorised: bool, threads: int | None) -> None:
-    if vectorised:
-        run = simd.run
-    else:
-        # This imports Numba, which the SIMD path does without.
-        from mxemu.kernels.general import run
+    run = _run_simd if vectorised else _run_general
     shares = whole.d.size * whole.operands.a.shape[-1] // (_WORTH_A_THREAD >> (0 if vectorised else 6))
     threads = min(threads or available_cpus(), 2 * shares) or 1
 

@@ -22,9 +22,10 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 @cache
 def _source_digest() -> str:
-    # Kernels also freeze the numbering of roundings and rule families.
-    sources = sorted((path for path in files(__package__).iterdir() if path.is_file()), key=str)
-    sources.append(files("mxemu.units") / "rules.py")
+    here = files("mxemu.kernels")
+    general = (path for path in (here / "general").iterdir() if path.is_file())
+    # Kernels also freeze the numbering of the datapath's options.
+    sources = [here / "softfloat.py", *sorted(general, key=str), files("mxemu.rules") / "datapath.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
@@ -37,7 +38,7 @@ def helper(function: Function) -> Function:
 def kernel(function: Function) -> Function:
     """Compile an entry point that releases the GIL, cached on disk where that can be written."""
     # Numba notices edits only in the function's own file. It names cache files after the function,
-    # so a digest of the whole folder in that name keeps an old helper from ever being loaded.
+    # so a digest of the helpers' files in that name keeps an old helper from ever being loaded.
     function.__qualname__ += f"_{_source_digest()}"
     try:
         return cast(Function, njit(cache=True, nogil=True, **_OPTIONS)(function))

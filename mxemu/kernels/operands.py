@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
 
-from mxemu.formats import FP32, FP64, Array, Format
+from mxemu.formats import FP32, Array
 from mxemu.units.record import Unit
 
 
-def carrier_of(unit: Unit) -> Format:
-    """The format that holds accumulators between kernel calls. fp32 holds fp16 values exactly."""
-    return FP64 if unit.d_format is FP64 else FP32
-
-
-def carrier_nan(unit: Unit) -> int:
-    """The unit's NaN word, or for an fp16 result some NaN, which is replaced at the end."""
-    return unit.rule.nan if unit.d_format is carrier_of(unit) else 0x7FFFFFFF
+def promoted_nan(unit: Unit) -> int:
+    """The word of a NaN among promoted totals, which are fp32 whatever the unit's accumulator."""
+    return unit.datapath.nan if unit.d_format is FP32 else 0x7FFFFFFF
 
 
 class Scales(NamedTuple):
@@ -27,7 +23,7 @@ class Scales(NamedTuple):
     b: Array  # [..., ceil(K / block), N]
     block: int
 
-    def select(self, batch: slice, rows: slice, columns: slice, ks: slice) -> "Scales":
+    def select(self, batch: slice | EllipsisType, rows: slice, columns: slice, ks: slice) -> "Scales":
         blocks = slice(ks.start // self.block, -(-ks.stop // self.block))
         return Scales(self.a[batch, rows, blocks], self.b[batch, blocks, columns], self.block)
 
@@ -47,7 +43,7 @@ class Operands(NamedTuple):
     """For a sparse unit, uint8 [..., M, K/2]: the k of each stored entry, modulo 8 or any multiple of 8. Then
     a holds the stored entries [..., M, K/2], K is a multiple of 8, and blocks count stored entries."""
 
-    def select(self, batch: slice, rows: slice, columns: slice, ks: slice) -> "Operands":
+    def select(self, batch: slice | EllipsisType, rows: slice, columns: slice, ks: slice) -> "Operands":
         """A tile of operands with one batch axis. `ks` starts at a multiple of `period`."""
         return Operands(
             self.a[batch, rows, ks],
@@ -80,11 +76,11 @@ class Operands(NamedTuple):
         remaining = iter(arrays)
         return self.map(lambda _: next(remaining))
 
-    def named_k(self) -> Array:
+    def named_k(self, ks: slice = slice(None)) -> Array:
         """The row of b that each stored entry of a multiplies."""
         assert self.kept is not None
         # Whatever the pattern, four stored entries come from eight consecutive k.
-        return np.arange(self.kept.shape[-1]) // 4 * 8 + (self.kept & 7)
+        return np.arange(self.kept.shape[-1])[ks] // 4 * 8 + (self.kept[..., ks] & 7)
 
 
 def spans(size: int, length: int) -> Iterator[slice]:

@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import leading_zeros
 
 from mxemu.formats import Format, Specials
 from mxemu.kernels.jit import helper
-from mxemu.units.rules import CAST_ROUNDINGS
+from mxemu.rules.datapath import CAST_ROUNDINGS
 
 Value = tuple[int, int, int]
 Record = Any

@@ -11,7 +11,7 @@ import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.kernels.general import parameters
+from mxemu.kernels.old_parameters import parameters
 from mxemu.probes.cases import Signature
 from mxemu.units.record import Shape, Unit
 from mxemu.units.rules import CAST_ROUNDINGS, FAMILIES, FLUSH_SITES, MAX_STEP, Rule

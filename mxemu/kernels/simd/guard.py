@@ -32,6 +32,13 @@ _CUTS = {
 def has_simd_path(unit: Unit) -> bool:
     """True for every catalogued unit. A custom one needs sums that fit a float64, or host operations."""
     rule = unit.rule
+    old = FusedRule | LateAddRule | ExactRule | PairwiseRule | FmaRule
+    if unit.sparsity or not isinstance(rule, old) or unit.c_format.name == "bf16":
+        return False
+    if (unit.d_format.name == "fp64") != (unit.a_format.name == "fp64") or (
+        unit.scaling and not isinstance(rule, FusedRule)
+    ):
+        return False
     if math.lcm(rule.step, unit.scaling.block if unit.scaling else 1) > MAX_CHUNK:
         return False
     carries = (4 * rule.step + 2).bit_length()

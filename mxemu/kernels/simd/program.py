@@ -12,9 +12,10 @@ import numpy as np
 
 from mxemu.formats import FP16, Array, Format
 from mxemu.kernels.native import Target, compile_function, host
-from mxemu.kernels.operands import Operands, Scales, carrier_nan, spans
+from mxemu.kernels.operands import Operands, Scales, spans
 from mxemu.kernels.parallel import Checkpoint
 from mxemu.kernels.simd.blocks import Chain, block_source
+from mxemu.kernels.simd.carriers import carrier_nan, narrowed, widened
 from mxemu.kernels.simd.driver import MIN_LANES, SCRATCH_BYTES, Job, Walk, copier_source, driver_source
 from mxemu.kernels.simd.guard import operand_window, scale_window
 from mxemu.kernels.simd.panels import MAX_LANES, Reading, decoder_source
@@ -103,7 +104,14 @@ _scratch = cache(_Scratch)
 
 
 def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
-    """Set d[t, i, j], words of the carrier as c is. Small products may leave out the batch axis."""
+    """Set the words d[t, i, j], with the default word for any NaN. Small products may leave out t."""
+    if c.itemsize == 2:
+        c = widened(c, unit.c_format)
+    if d.itemsize == 2:
+        singles = np.empty(d.shape, np.uint32)
+        run(unit, operands, c, singles, checkpoint)
+        d[...] = narrowed(singles, unit)
+        return
     depth = operands.a.shape[-1]
     if d.size * depth <= _CALL_WORK >> 5:
         checkpoint()

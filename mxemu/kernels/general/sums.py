@@ -1,0 +1,131 @@
+"""One sum of a datapath, in integers: its alignment, its addition and its rounding."""
+
+import numpy as np
+
+from mxemu.formats import Array
+from mxemu.kernels.general.exact import exact_sum
+from mxemu.kernels.general.table import (
+    AS_IEEE,
+    CLAMP,
+    COMPLEMENT,
+    FLUSH_AFTER,
+    FLUSH_BEFORE,
+    GRADUAL,
+    NONE,
+    PLUS_ZERO,
+    SIGNED_ZERO,
+    TO_INF,
+    UNBOUNDED,
+)
+from mxemu.kernels.jit import helper
+from mxemu.kernels.softfloat import (
+    INFINITE,
+    NAN,
+    NEGATIVE,
+    NOT_FINITE,
+    ODD,
+    RD,
+    RU,
+    RZ,
+    Record,
+    Value,
+    binade,
+    from_signed,
+    shift_right,
+)
+
+TERM = np.dtype([(name, np.int64) for name in ("flags", "significand", "lsb", "exponent")])
+"""A `Value` with the exponent that it is aligned by, or NONE."""
+
+
+@helper
+def exponent_of(value: Value, emin: int) -> int:
+    return max(binade(value[1], value[2]), emin) if value[1] and not value[0] & NAN else NONE
+
+
+@helper
+def sum_of(
+    terms: Array, rows: Array, table: Array, node: Record, formats: Array, limbs: Array
+) -> tuple[Value, int]:
+    """A sum's value and exponent. `rows` are its terms' places in the table."""
+    every, some, exponent = NEGATIVE, 0, NONE
+    for i in range(terms.size):
+        every, some = every & terms[i].flags, some | terms[i].flags
+        exponent = max(exponent, terms[i].exponent)
+    if some & NOT_FINITE:
+        total = _special_sum(terms), 0, 0
+    else:
+        if exponent == NONE:
+            total = 0, 0, 0
+        elif node.cut != NONE:
+            total = _aligned_sum(terms, rows, table, node)
+        elif terms.size == 1:
+            total = some, terms[0].significand, terms[0].lsb
+        else:
+            total = exact_sum(terms, limbs)
+        if total[1] == 0:
+            signed = node.mode == NONE or node.zero == SIGNED_ZERO
+            total = (some if node.mode == RD else every) if signed else 0, 0, 0
+    if node.mode == NONE:
+        return total, exponent
+    fmt = formats[node.format]
+    total = _rounded(total, node, fmt)
+    return total, exponent_of(total, fmt.emin)
+
+
+@helper
+def _special_sum(terms: Array) -> int:
+    found = 0
+    for i in range(terms.size):
+        flags = terms[i].flags
+        if flags & NAN or (flags & found & INFINITE and flags != found):
+            return NAN
+        found = flags if flags & INFINITE else found
+    return found
+
+
+@helper
+def _aligned_sum(terms: Array, rows: Array, table: Array, node: Record) -> Value:
+    top, finest = node.floor, 0
+    for i in range(terms.size):
+        row = table[rows[i]]
+        top = max(top, terms[i].exponent + row.offset)
+        finest = max(finest, node.align_bits if row.bits == NONE else row.bits)
+    total, mode = 0, RZ if node.cut == COMPLEMENT else node.cut
+    for i in range(terms.size):
+        term, row = terms[i], table[rows[i]]
+        negative, bits = term.flags, node.align_bits if row.bits == NONE else row.bits
+        units = 0
+        if term.significand and (row.drop == NONE or term.exponent >= top - row.drop):
+            units = shift_right(negative, term.significand, top - bits - term.lsb, mode)
+        if node.cut == COMPLEMENT:
+            units += negative != terms[-1].flags
+        total += ((units << (finest - bits)) ^ -negative) + negative
+    flags, significand, lsb = from_signed(total, top - finest)
+    if node.wrap != NONE:
+        significand &= (1 << min(finest + node.wrap, 62)) - 1
+    return flags, significand, lsb
+
+
+@helper
+def _rounded(value: Value, node: Record, fmt: Record) -> Value:
+    flags, significand, lsb = value
+    negative = flags & NEGATIVE
+    largest = negative, (2 << fmt.fraction_bits) - 1, fmt.emax - fmt.fraction_bits
+    if significand == 0:
+        return largest if flags & INFINITE and node.over == CLAMP else value
+
+    exponent = binade(significand, lsb)
+    if node.under == FLUSH_BEFORE and exponent < fmt.emin:
+        significand = 0
+    bits = fmt.fraction_bits if node.round_bits == NONE else node.round_bits
+    grid = (exponent if node.under == FLUSH_AFTER else max(exponent, fmt.emin)) - bits
+    significand = shift_right(negative, significand, grid - lsb, node.mode)
+    exponent = binade(significand, grid)
+    if significand == 0 or (exponent < fmt.emin and node.under != GRADUAL):
+        return 0 if node.zero == PLUS_ZERO else negative, 0, 0
+    if exponent <= fmt.emax or node.over == UNBOUNDED:
+        return negative, significand, grid
+    inward = node.mode == RZ or node.mode == ODD or node.mode == (RU if negative else RD)
+    infinite = node.over == TO_INF or (node.over == AS_IEEE and not inward)
+    return (negative | INFINITE, 0, 0) if infinite else largest

@@ -1,0 +1,53 @@
+"""Integer units, through floating-point BLAS on runs of k so short that every sum is exact."""
+
+import numpy as np
+
+from mxemu.formats import FP32, INT32, Array, Format
+from mxemu.kernels.operands import Operands, spans
+from mxemu.kernels.parallel import Checkpoint
+from mxemu.units.record import Unit
+
+
+def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+    """Set the words d[..., i, j]."""
+    largest = _magnitude(unit.a_format) * _magnitude(unit.b_format)
+    exact_run = (2 << FP32.fraction_bits) // largest // unit.step * unit.step
+    assert unit.datapath.root.round
+    saturates = unit.datapath.root.round.over == "saturate"
+    total = d.view(np.int32)
+    total[...] = c.view(np.int32)
+    for ks in spans(operands.a.shape[-1], exact_run):
+        checkpoint()
+        room = INT32.largest - (ks.stop - ks.start) * largest
+        if not saturates or max(int(total.max()), -int(total.min())) <= room:
+            total += _product(unit, operands, ks)
+            continue
+        for start in range(ks.start, ks.stop, unit.step):
+            exact = _product(unit, operands, slice(start, min(start + unit.step, ks.stop))).astype(np.int64)
+            total[...] = np.clip(total + exact, INT32.smallest, INT32.largest)
+
+
+def _magnitude(fmt: Format) -> int:
+    return int(max(fmt.largest, -fmt.smallest))
+
+
+def _values(words: Array, fmt: Format) -> Array:
+    if not fmt.signed:
+        return words.astype(np.float32)
+    spare = 8 - fmt.bits
+    signed = (words << spare).view(np.int8) >> spare if spare else words.view(np.int8)
+    return signed.astype(np.float32)
+
+
+def _product(unit: Unit, operands: Operands, ks: slice) -> Array:
+    a = _values(operands.a[..., ks], unit.a_format)
+    if operands.kept is not None:
+        # Two entries may name one k. Their sum times its b is the sum of their products.
+        first, end = ks.start // 4 * 8, -(-ks.stop // 4) * 8
+        stored, named, ks = a, operands.named_k(ks) - first, slice(first, end)
+        a = np.zeros((*stored.shape[:-1], end - first), np.float32)
+        for place in range(4):
+            where = named[..., place::4]
+            np.put_along_axis(a, where, np.take_along_axis(a, where, -1) + stored[..., place::4], -1)
+    product: Array = a @ _values(operands.b[..., ks, :], unit.b_format)
+    return product.astype(np.int32)
