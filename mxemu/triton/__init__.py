@@ -1,0 +1,9 @@
+"""Run Triton kernels on a CPU with a GPU's `tl.dot`: `with mxemu.triton.emulate("h100"): kernel[grid](...)`."""
+
+from mxemu.errors import import_extra
+
+import_extra("triton", "triton")
+
+from mxemu.triton.emulation import Emulation, emulate  # noqa: E402
+
+__all__ = ["Emulation", "emulate"]

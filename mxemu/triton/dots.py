@@ -1,0 +1,128 @@
+"""One `tl.dot` or `tl.dot_scaled`, computed as the compiler lowers it."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mxemu.errors import InputError
+from mxemu.formats import BF16, FP16, FP32, FP64, TF32, Array
+from mxemu.kernels.engine import multiply
+from mxemu.kernels.operands import Operands, Scales
+from mxemu.ops.arrays import round_to_words
+from mxemu.triton.compiled import Lowering
+from mxemu.triton.values import converted
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.lookup import unit
+from mxemu.units.record import Scaling, Unit
+
+# For each split precision, the pairs of parts of a and b that it multiplies, in order. Part 0 is the largest.
+SPLIT_PRECISIONS = {
+    "tf32x3": [(1, 0), (0, 1), (0, 0)],
+    "bf16x3": [(1, 0), (0, 1), (0, 0)],
+    "bf16x6": [(1, 1), (2, 0), (0, 2), (1, 0), (0, 1), (0, 0)],
+}
+
+
+class Instruction(NamedTuple):
+    """A unit, and how a kernel feeds it."""
+
+    unit: Unit
+    order: tuple[int, ...] | None
+    """The k at each place of the chain, if that is not ascending."""
+    promote_every: int | None = None
+
+    def __str__(self) -> str:
+        promotion = f", promoted every {self.promote_every} k" if self.promote_every else ""
+        return f"{self.unit}{', k permuted between lanes' if self.order else ''}{promotion}"
+
+    def run(self, a: Array, b: Array, c: Array, scales: Scales | None = None) -> Array:
+        """a @ b + c, for values that the unit's formats hold, in c's dtype."""
+        chosen, promotion = self.unit, None
+        if self.order:
+            a, b = a[..., self.order], b[..., self.order, :]
+        if self.promote_every:
+            count = -(-a.shape[-1] // self.promote_every)
+            ones = np.ones((*a.shape[:-1], count), np.float32), np.ones((count, b.shape[-1]), np.float32)
+            promotion = Scales(*ones, self.promote_every)
+        a, b, addend = (
+            x.astype(fmt.dtype, copy=False).view(fmt.word_dtype)
+            for x, fmt in ((a, chosen.a_format), (b, chosen.b_format), (c, chosen.c_format))
+        )
+        d = multiply(chosen, Operands(a, b, scales, promotion), addend)
+        return d.view(chosen.d_format.dtype).astype(c.dtype, copy=False)
+
+    def run_split(self, a: Array, b: Array, c: Array, precision: str) -> Array:
+        """The product of fp32 operands from their narrow parts. c joins last, in an ordinary addition."""
+        left, right = self._parts(a), self._parts(b)
+        total = np.zeros_like(c)
+        for i, j in SPLIT_PRECISIONS[precision]:
+            if i == j == 0:
+                total = np.where(np.isnan(total), np.float32(0), total)
+            total = self.run(left[i], right[j], total)
+        return np.asarray(total + c)
+
+    def _parts(self, x: Array) -> list[Array]:
+        if self.unit.a_format is TF32:
+            large = round_to_words(x, TF32, "a dot's operand", rounding="rna").view(np.float32)
+            return [large, x - large]
+        parts = []
+        for _ in range(3):
+            parts.append(converted(x, BF16))
+            x = x - parts[-1].astype(np.float32)
+        return parts
+
+
+@cache
+def instruction_for(arch: str, lowering: Lowering, depth: int, scaling: Scaling | None = None) -> Instruction:
+    """The catalogue's unit for a dot over `depth` k."""
+    if lowering.family == "fma":
+        return Instruction(unit("ieee", (lowering.a, lowering.b), acc=lowering.d), None)
+    chosen = _unit_for(arch, lowering, scaling)
+    order = _order_of_k(chosen, lowering, depth)
+    return Instruction(chosen, None if order == tuple(range(depth)) else order)
+
+
+def _unit_for(arch: str, lowering: Lowering, scaling: Scaling | None) -> Unit:
+    family, a, b, d, _, shape, _ = lowering
+    on_nvidia = not family.startswith("v_")
+    # An fp32 MFMA takes one k from each lane, and its tf32 form takes two.
+    if a is FP32 and (on_nvidia or shape[0] * shape[2] == 128):
+        a = b = TF32
+    units = [
+        candidate
+        for candidate in ARCHITECTURES[arch].units
+        if candidate.instruction.startswith(family)
+        and (candidate.a_format, candidate.b_format, candidate.c_format, candidate.d_format) == (a, b, d, d)
+        and candidate.scaling == scaling
+        and not candidate.sparsity
+        and (family != "v_mfma" or candidate.shape == (shape if min(shape[:2]) > 4 else (4, 4, candidate.shape.k)))
+    ]
+    if not units:
+        scales = f" with {scaling}" if scaling else ""
+        raise InputError(f"Triton uses {family} for {a} x {b} -> {d}{scales} on {arch}, which mxemu lacks")
+    # Of a family's instructions, Triton takes the deepest.
+    return max(units, key=lambda candidate: candidate.shape.k)
+
+
+def _order_of_k(chosen: Unit, lowering: Lowering, depth: int) -> tuple[int, ...]:
+    """The k at each place of the chain.
+
+    An instruction deals its places to `lanes` groups of lanes in runs of `run`, and Triton deals k to them in
+    runs of `width`. Each instruction then takes every lane's next values, so the two differ unless those agree.
+    """
+    m, _, k = chosen.shape
+    width = lowering.lane_width
+    if lowering.family == "mma.sync" and chosen.a_format is not FP64 and not lowering.takes_scales:
+        # A lane has two runs. Given enough k, Triton fills the second as if it were a further lane's.
+        lanes, run = 8 if depth >= 8 * width else 4, 32 // (8 * chosen.a_format.dtype.itemsize)
+    elif lowering.family == "v_mfma" and m > 4 and not lowering.takes_scales:
+        lanes, run = 64 // m, k * m // 64
+    elif lowering.family == "v_wmma" and width < k:
+        lanes, run = 2, 4 if chosen.a_format in (FP16, BF16) else k // 2
+    else:
+        return tuple(range(depth))
+    if depth % (lanes * max(width, run)):
+        return tuple(range(depth))
+    by_lane = np.arange(depth).reshape(-1, lanes, width).transpose(1, 0, 2)
+    return tuple(by_lane.reshape(lanes, -1, run).transpose(1, 0, 2).ravel().tolist())
