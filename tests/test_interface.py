@@ -13,6 +13,7 @@ import click
 import mxemu
 import mxemu.testing
 import mxemu.torch
+import mxemu.triton
 from mxemu.analysis.explain import Explanation
 from mxemu.analysis.identify import Identification
 from mxemu.cli import main
@@ -57,7 +58,7 @@ def command_lines(name, command):
 
 
 def interface():
-    for module in (mxemu, mxemu.testing, mxemu.torch):
+    for module in (mxemu, mxemu.testing, mxemu.torch, mxemu.triton):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             yield name
@@ -86,7 +87,7 @@ def test_everything_public_is_pinned():
 
 def test_the_manual_names_everything_public():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    names = [name for module in (mxemu, mxemu.testing, mxemu.torch) for name in module.__all__]
+    names = [name for module in (mxemu, mxemu.testing, mxemu.torch, mxemu.triton) for name in module.__all__]
     assert [name for name in names if name not in manual] == []
 
 

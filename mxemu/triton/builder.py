@@ -58,7 +58,12 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         lowering = self._lowering(site, given, c)
         depth = left.shape[-1]
         instruction = instruction_for(self.chip.name, lowering, depth)
-        if lowering.family == "wgmma" and lowering.a.bits == 8 and lowering.d is FP32 and imprecise_run <= depth:
+        if (
+            lowering.family == "wgmma"
+            and lowering.a.bits == 8
+            and lowering.d is FP32
+            and imprecise_run <= depth
+        ):
             step = instruction.unit.shape.k
             instruction = instruction._replace(promote_every=max(-(-imprecise_run // step), 1) * step)
         split = precision.name.lower()
@@ -170,7 +175,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 
     def _fma(self, x: Array, y: Array, z: Array, dtype: Any) -> TensorHandle:
         # With 16-bit operands the product is exact in float64, and the sum all but always.
-        return handle_of(fma(x, y, z) if dtype.primitive_bitwidth > 16 else x.astype(np.float64) * y + z, dtype)
+        return handle_of(
+            fma(x, y, z) if dtype.primitive_bitwidth > 16 else x.astype(np.float64) * y + z, dtype
+        )
 
     # Casts, and arithmetic on the formats that NumPy lacks
 
@@ -204,7 +211,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
             return handle_of(operation(_widened(x)), x.dtype)
         return super().unary_op(x, operation)
 
-    def create_clampf(self, x: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any) -> TensorHandle:
+    def create_clampf(
+        self, x: TensorHandle, low: TensorHandle, high: TensorHandle, nans: Any
+    ) -> TensorHandle:
         larger, smaller = (np.fmax, np.fmin) if nans == ir.PROPAGATE_NAN.NONE else (np.maximum, np.minimum)
         return self.binary_op(self.binary_op(x, low, larger), high, smaller)
 
@@ -242,7 +251,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
             now.flat[places[np.unique(pointers.data.flat[places], return_index=True)[1]]] = True
             old = self._load(pointers, now)
             total = self.binary_op(old, x, np.add)
-            self.create_masked_store(pointers, total, TensorHandle(now, tl.int1), *_no_hints(self.create_store, 2))
+            self.create_masked_store(
+                pointers, total, TensorHandle(now, tl.int1), *_no_hints(self.create_store, 2)
+            )
             before[now], waiting = old.data[now], waiting & ~now
         return TensorHandle(before, x.dtype.scalar)
 

@@ -96,7 +96,10 @@ def _unit_for(arch: str, lowering: Lowering, scaling: Scaling | None) -> Unit:
         and (candidate.a_format, candidate.b_format, candidate.c_format, candidate.d_format) == (a, b, d, d)
         and candidate.scaling == scaling
         and not candidate.sparsity
-        and (family != "v_mfma" or candidate.shape == (shape if min(shape[:2]) > 4 else (4, 4, candidate.shape.k)))
+        and (
+            family != "v_mfma"
+            or candidate.shape == (shape if min(shape[:2]) > 4 else (4, 4, candidate.shape.k))
+        )
     ]
     if not units:
         scales = f" with {scaling}" if scaling else ""

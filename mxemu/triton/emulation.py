@@ -100,7 +100,10 @@ class Emulation:
         for kernel, dots in self._launches.items():
             lines += [f"  {kernel}", *(f"    {count} x {dot}" for dot, count in dots.items())]
         if self.approximate:
-            lines += ["Approximate, so the GPU's bits can differ:", *(f"  {x}" for x in sorted(self.approximate))]
+            lines += [
+                "Approximate, so the GPU's bits can differ:",
+                *(f"  {x}" for x in sorted(self.approximate)),
+            ]
         return "\n".join(lines)
 
     def _launch(self, kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -123,7 +126,10 @@ class Emulation:
 
     def _launch_tuned(self, tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
         """Nothing enters the tuner's cache, which a real GPU may use later."""
-        with _IN_USE, patch.object(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False)), create=True):
+        with (
+            _IN_USE,
+            patch.object(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False)), create=True),
+        ):
             configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
             configs = [self._config(configs)] if self._config else configs
             for config in configs:

@@ -39,7 +39,9 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 class Launch:
-    def __init__(self, kernel: Specialisation, compiled: Compiled, chip: Architecture, record: Record) -> None:
+    def __init__(
+        self, kernel: Specialisation, compiled: Compiled, chip: Architecture, record: Record
+    ) -> None:
         self.kernel, self.record = kernel, record
         self.builder = Builder(chip, kernel.options, compiled, self._site, record)
         self.semantic = TritonSemantic(self.builder)
@@ -77,7 +79,9 @@ class Launch:
             stack.enter_context(patch.object(tl, "range", self._range))
             for module in (tl, tl.core):
                 for name in ("reduce", "associative_scan"):
-                    stack.enter_context(patch.object(module, name, partial(self._combine, getattr(tl.core, name))))
+                    stack.enter_context(
+                        patch.object(module, name, partial(self._combine, getattr(tl.core, name)))
+                    )
             yield
 
     def _argument(self, parameter: Any, value: Any, types: dict[str, Any]) -> Any:
@@ -141,7 +145,11 @@ class Launch:
         return (self.semantic.scalar_constant(i, dtype) for i in range(*bounds))
 
     def _extreme(self, of_numbers: Any, of_tensors: Any, *values: Any) -> Any:
-        return reduce(of_tensors, values) if any(isinstance(x, tl.tensor) for x in values) else of_numbers(values)
+        return (
+            reduce(of_tensors, values)
+            if any(isinstance(x, tl.tensor) for x in values)
+            else of_numbers(values)
+        )
 
     def _combine(self, stock: Any, input: Any, axis: Any, combine_fn: Any, *args: Any, **kwargs: Any) -> Any:
         """A reduction or a scan. The stock ones would take the words of bf16 for numbers."""
@@ -153,7 +161,9 @@ class Launch:
         if not combine_fn.fn.__module__.startswith("triton.language"):
             combine_fn = SimpleNamespace(fn=self._function(combine_fn))
         results = stock(wide, axis, combine_fn, *args, **kwargs)
-        results = tuple(y if x is own else y.to(x.dtype) for x, own, y in zip(inputs, wide, results, strict=True))
+        results = tuple(
+            y if x is own else y.to(x.dtype) for x, own, y in zip(inputs, wide, results, strict=True)
+        )
         return results if isinstance(input, tuple) else results[0]
 
     def _libdevice(self, name: str, *args: Any) -> Any:
@@ -164,7 +174,9 @@ class Launch:
         values = _LIBDEVICE[name](*(values_of(x.handle) for x in tensors))
         dtype = tl.int1 if values.dtype == bool else tensors[0].dtype
         blocks = any(x.type.is_block() for x in tensors)
-        return tl.tensor(handle_of(values, dtype), tl.block_type(dtype, list(values.shape)) if blocks else dtype)
+        return tl.tensor(
+            handle_of(values, dtype), tl.block_type(dtype, list(values.shape)) if blocks else dtype
+        )
 
 
 class _Rewriter(interpreter.ASTTransformer):  # type: ignore[misc]

@@ -31,7 +31,9 @@ def mapped(function, x, y=None, *, out=None, gpu="h100", **options):
 def numbers(dtype=torch.float32, seed=0, spread=12):
     """Half of them have few bits, so that casts meet ties."""
     generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(SIZE, generator=generator) * 2.0 ** torch.randint(-spread, spread, (SIZE,), generator=generator)
+    x = torch.randn(SIZE, generator=generator) * 2.0 ** torch.randint(
+        -spread, spread, (SIZE,), generator=generator
+    )
     x.view(torch.int32)[::4] &= -1 << 15
     x.view(torch.int32)[1::4] &= -1 << 19
     return x.to(dtype)

@@ -126,7 +126,9 @@ def test_split_precisions(gpu, precision, fmt, pairs):
     def parts(x):
         large = mxemu.cast(x.double(), fmt, rounding="rna" if fmt == "tf32" else "rne")
         rest = x - large.float()
-        return [large, rest] if fmt == "tf32" else [large, rest.bfloat16(), (rest - rest.bfloat16()).bfloat16()]
+        return (
+            [large, rest] if fmt == "tf32" else [large, rest.bfloat16(), (rest - rest.bfloat16()).bfloat16()]
+        )
 
     a, b = matrices("fp32", k=64)
     with emulate(gpu):
@@ -224,7 +226,9 @@ def test_tensor_descriptors(gpu):
     a, b = matrices("bf16", m=50, k=160)
     d = torch.ones(50, 64, dtype=torch.bfloat16)
     with emulate(gpu):
-        descriptor_kernel[(1,)](*(x if x is b else TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b, d)), 160)
+        descriptor_kernel[(1,)](
+            *(x if x is b else TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b, d)), 160
+        )
     assert same_bits(d, mxemu.gemm(a, b, "bf16", gpu, out="bf16") + 1)
 
 
@@ -237,7 +241,12 @@ def batched_kernel(A, B, C):
 
 @pytest.mark.parametrize(
     ("gpu", "fmt", "acc"),
-    [("a100", "fp16", "fp16"), ("mi300x", "fp16", "fp32"), ("a100", "int8", "int32"), ("mi300x", "int8", "int32")],
+    [
+        ("a100", "fp16", "fp16"),
+        ("mi300x", "fp16", "fp32"),
+        ("a100", "int8", "int32"),
+        ("mi300x", "int8", "int32"),
+    ],
 )
 def test_batches_and_other_accumulators(gpu, fmt, acc):
     a, b = (x.reshape(2, 32, 32) * 9 for x in matrices("fp32", 64, 64, 32))
@@ -254,7 +263,9 @@ def test_attention_runs_and_says_what_is_approximate(gpu):
     out = torch.empty_like(q)
     with emulate(gpu) as record:
         attention_kernel[(2,)](q, k, v, out, 0.125, 128, 64, 64)
-    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), is_causal=True
+    )
     # Its exp2, sums and division are not modelled, so there are no bits to compare with.
     assert (out - exact).abs().max() < 2**-6
     assert record.emulated.total() == 8
