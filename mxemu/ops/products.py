@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError
 from mxemu.formats import Array, FormatsLike
@@ -14,6 +15,7 @@ from mxemu.ops.distributed import any_dask_array, mfma_by_chunks
 from mxemu.ops.scales import ScalePair, instruction_scales, scale_arrays, scale_words
 from mxemu.ops.scales import choose_unit as choose_unit
 from mxemu.ops.shapes import ProductShape, broadcast, common_batch, product_shape, refuse_oversized
+from mxemu.ops.sparse import sparse_operands
 from mxemu.ops.tensors import like_inputs
 from mxemu.units.lookup import ArchLike
 from mxemu.units.record import Unit
@@ -22,28 +24,46 @@ _ZERO = bytes(8)
 
 
 def mfma(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None,
     fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     acc: FormatsLike | None = None,
     instruction: str | None = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
 ) -> Any:
     """a[..., M, K] @ b[..., K, N] + c, bit for bit as a GPU's matrix unit computes it.
 
-    Shapes follow `numpy.matmul`; c is None or broadcasts to the result. `fmt`, `arch`, `acc` and
-    `instruction` choose the unit as in `mxemu.unit`. An array in its format's dtype is used bit for
-    bit; other numbers are rounded to nearest-even, or refused if inexact under `strict`. Block scales
-    have shapes [..., M, ceil(K / block)] and [..., ceil(K / block), N], and their dtype gives their
-    format. `threads` defaults to every CPU that the process may use, and never changes a bit.
+    An array in its format's dtype is used bit for bit. Other numbers are rounded to nearest-even, except
+    that an integer format takes only whole numbers in its range.
+
+    Args:
+        a, b: Arrays, tensors or lists, with shapes as for `numpy.matmul`. Packed fp4 lies along K.
+        c: None, or what broadcasts to the result.
+        fmt, arch, acc, instruction: Choose the unit, as in `mxemu.unit`.
+        scale_a, scale_b: Block scales of shapes [..., M, ceil(K / block)] and [..., ceil(K / block), N], or
+            in PyTorch's swizzled layout. Their dtype gives their format.
+        kept: For a sparse instruction, the k of each stored entry, [..., M, K / 2]; a is dense, and zero
+            elsewhere. By default the nonzero entries are stored, and then the lowest k.
+        strict: Refuse any number that its format cannot hold exactly.
+        threads: By default every CPU that the process may use. It never changes a bit.
+
+    Returns:
+        An array in the accumulator's dtype; a tensor for tensors, and a lazy array for Dask arrays.
+
+    Raises:
+        InputError: The chip has no such unit, the shapes disagree, or a value does not fit.
+        InputTypeError: An operand does not hold real numbers.
     """
-    if any_dask_array(a, b, c, scale_a, scale_b):
+    if any_dask_array(a, b, c, scale_a, scale_b, kept):
+        if kept is not None:
+            raise InputError("kept does not go with Dask arrays; compute them first, or leave it out")
         options = {"acc": acc, "instruction": instruction, "strict": strict, "threads": threads}
         return mfma_by_chunks(mfma, a, b, c, fmt, arch, scale_a=scale_a, scale_b=scale_b, **options)
     left, right = as_operands(a, b)
@@ -54,26 +74,28 @@ def mfma(
     right = operand_words(right, chosen.b_format, "b", strict=strict)
     if right.ndim == 1:
         right = right[:, None]
-    return like_inputs(_product(chosen, left, right, c, scales, shape, strict, threads), a, b, c)
+    return like_inputs(_product(chosen, left, right, c, scales, kept, shape, strict, threads), a, b, c)
 
 
 def dot(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None,
     fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     acc: FormatsLike | None = None,
     instruction: str | None = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
 ) -> Any:
     """Independent dot products over the last axis: c[...] + sum(a[..., k] * b[..., k]).
 
-    The other axes broadcast, and both scales have shape [..., ceil(K / block)]. All else is as in `mfma`.
+    The other axes broadcast. Both scales have shape [..., ceil(K / block)], and `kept` [..., K / 2].
+    The other arguments, the result and the errors are as in `mfma`.
     """
     left, right = as_array(a, "a"), as_array(b, "b")
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-1]:
@@ -87,15 +109,18 @@ def dot(
     chosen = choose_unit(arch, fmt, acc, instruction, scales, shape.k)
     left = operand_words(left, chosen.a_format, "a", strict=strict)[..., None, :]
     right = operand_words(right, chosen.b_format, "b", strict=strict)[..., :, None]
-    return like_inputs(_product(chosen, left, right, c, scales, shape, strict, threads), a, b, c)
+    if kept is not None:
+        kept = np.atleast_1d(as_array(kept, "kept"))[..., None, :]
+    return like_inputs(_product(chosen, left, right, c, scales, kept, shape, strict, threads), a, b, c)
 
 
 def _product(
     chosen: Unit,
     a: Array,
     b: Array,
-    c: Any,
+    c: ArrayLike | None,
     scales: ScalePair | None,
+    kept: ArrayLike | None,
     shape: ProductShape,
     strict: bool,
     threads: int | None,
@@ -112,4 +137,5 @@ def _product(
 
     block_scales = scale_words(chosen, scales, shape)
     operands = Operands(broadcast(a, (*batch, m, k), "a"), broadcast(b, (*batch, k, n), "b"), block_scales)
+    operands = sparse_operands(chosen, operands, kept)
     return multiply(chosen, operands, addend, threads=threads).view(chosen.d_format.dtype).reshape(result)
