@@ -66,7 +66,7 @@ def instruction_scales(
             f"scale_a has shape {scales[0].shape} and scale_b {scales[1].shape}; with a scale per "
             f"{_BLOCKS[_FORMATS[left.dtype]][0]} k, K = {shape.k} needs {(shape.m, count)} and "
             f"{(count, shape.n)}, or both flat in PyTorch's swizzled layout, of "
-            f"{_swizzled_size(shape.m, count)} and {_swizzled_size(shape.n, count)} entries"
+            f"{swizzled_size(shape.m, count)} and {swizzled_size(shape.n, count)} entries"
         )
     return left, right
 
@@ -78,10 +78,10 @@ def unswizzle(scales: Array, rows: int, count: int, name: str = "the scales") ->
     tile, row 32 q + r lies at [r, q].
     """
     down, across = _tiles(rows, count)
-    if scales.size != _swizzled_size(rows, count):
+    if scales.size != swizzled_size(rows, count):
         raise InputError(
             f"{name} has {scales.size} entries; {rows} rows of {count} scales take "
-            f"{_swizzled_size(rows, count)} in the swizzled layout"
+            f"{swizzled_size(rows, count)} in the swizzled layout"
         )
     tiles = scales.reshape(down, across, 32, 4, _TILE_SCALES).transpose(0, 3, 2, 1, 4)
     return tiles.reshape(down * _TILE_ROWS, across * _TILE_SCALES)[:rows, :count]
@@ -91,7 +91,8 @@ def _tiles(rows: int, count: int) -> tuple[int, int]:
     return -(-rows // _TILE_ROWS), -(-count // _TILE_SCALES)
 
 
-def _swizzled_size(rows: int, count: int) -> int:
+def swizzled_size(rows: int, count: int) -> int:
+    """How many entries so many rows of `count` scales take in that layout."""
     down, across = _tiles(rows, count)
     return down * across * _TILE_ROWS * _TILE_SCALES
 
@@ -99,7 +100,7 @@ def _swizzled_size(rows: int, count: int) -> int:
 def _is_swizzled(scales: Array, rows: int, count: int) -> bool:
     """PyTorch's are flat and torchao's have two axes. No plain scale_a has either shape."""
     down, across = _tiles(rows, count)
-    return scales.size > 0 and scales.shape in ((_swizzled_size(rows, count),), (32 * down, 16 * across))
+    return scales.size > 0 and scales.shape in ((swizzled_size(rows, count),), (32 * down, 16 * across))
 
 
 def _fitting_blocks(scales: ScalePair, k: int) -> list[int]:
