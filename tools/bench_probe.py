@@ -30,7 +30,8 @@ IDLE_HOST = """
 #define main runner_main
 #include "host.cpp"
 #undef main
-Device open_device(int) { return {}; }
+std::string why_unbuilt(int) { return ""; }
+Device open_device() { return {}; }
 void run_tiles(int, int, int, const Tiles &) {}
 int main(int, char **argv) {
   const Instruction &in = INSTRUCTIONS[0];
@@ -54,7 +55,10 @@ def cpu_seconds(action: Callable[[], object]) -> str:
 
 def measure(unit: Unit, cases: int, folder: Path) -> dict[str, str]:
     signature = Signature.of(unit)
-    kits.write_folder(folder, {**kits.kit_files([unit]), "idle.cpp": IDLE_HOST.encode()})
+    chip = kits.chip_of(unit)
+    kits.write_folder(
+        folder, {**kits.kit_files(chip, [chip.recipe_for(unit)]), "idle.cpp": IDLE_HOST.encode()}
+    )
     subprocess.run(["g++", "-O2", "-std=c++17", "idle.cpp", "-o", "idle"], cwd=folder, check=True)
     vectors = as_cases(targeted(signature))
     full = full_form.record(folder / "full", EmulatedRunner(unit), signature, vectors, cases=cases)

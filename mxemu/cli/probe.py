@@ -1,73 +1,33 @@
 """`mxemu probe`."""
 
+import os
 import shlex
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
 
-from mxemu.cli.names import arch_or_unit, format_names
+from mxemu.cli.names import arch_or_unit
 from mxemu.cli.output import force_option, json_option, plain, print_json, progress_bar
+from mxemu.cli.probe_names import Names
 from mxemu.cli.probe_report import report_on
 from mxemu.cli.scheduler import scheduler_options
-from mxemu.errors import InputError
-from mxemu.files import refuse_overwrite
-from mxemu.formats import E4M3, FP32, FP64, UE4M3, UE8M0, format_named
+from mxemu.files import locked, refuse_overwrite
 from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature
-from mxemu.probes.kits.folder import DEFAULT_CASES
-from mxemu.probes.protocol import checked_signature, describe
+from mxemu.probes.protocol import describe
 from mxemu.probes.runner import EmulatedRunner, Runner, RunnerError
 from mxemu.probes.vectors import as_cases, targeted
 from mxemu.results.captures import compact, full
 from mxemu.results.captures.report import find_captures
 from mxemu.tasks import open_executor
-from mxemu.units.architectures import architecture_named
-from mxemu.units.lookup import format_pair, unit
-from mxemu.units.record import Scaling, Unit
+from mxemu.units.record import Unit
 
 _FORMAT_OPTIONS = {"fmt", "acc", "k", "scale", "scale_block"}
 _SUITE_OPTIONS = {"cases", "seed"}
 _READING_OPTIONS = {"timeout", "scheduler", "workers"}
-
-
-@dataclass(frozen=True)
-class _Names:
-    """The options that choose a unit or, without a GPU, only its formats."""
-
-    arch: str | None
-    instruction: str | None
-    fmt: str | None
-    acc: str | None
-    k: int | None
-    scale: str | None
-    scale_block: int | None
-
-    def unit(self, arch: str) -> Unit:
-        scales: dict[str, Any] = {"scale": self.scale, "scale_block": self.scale_block}
-        formats, accumulator = format_names(self.fmt), format_names(self.acc)
-        chosen = unit(arch, formats, acc=accumulator, instruction=self.instruction, **scales)
-        if self.k not in (None, chosen.shape.k):
-            raise InputError(
-                f"{chosen} has k = {chosen.shape.k}, not {self.k}; --instruction chooses a shape"
-            )
-        return chosen
-
-    def signature(self) -> Signature:
-        if self.fmt is None or self.instruction is not None:
-            raise click.UsageError("give --arch, or without --instruction just --fmt")
-        a, b = format_pair(format_names(self.fmt))
-        c, d = format_pair(format_names(self.acc) or (FP64 if a == FP64 else FP32))
-        scaling = None
-        if self.scale is not None or self.scale_block is not None:
-            named = format_named(self.scale or UE8M0)
-            scaling = Scaling(
-                UE4M3 if named == E4M3 else named, self.scale_block or (32 if named == UE8M0 else 16)
-            )
-        k = self.k if self.k is not None else 32 if scaling else 16
-        return checked_signature(Signature(a, b, k, c, d, scaling))
 
 
 @click.command("probe")
@@ -88,7 +48,7 @@ class _Names:
 @click.option("--runner", metavar="COMMAND", help="Capture this command's answers, and report on them.")
 @click.option("--emulate", metavar="GPU|FILE", help="The same with an emulated unit; marked as model output.")
 @click.option(
-    "--cases", default=DEFAULT_CASES, show_default=True, metavar="N", help="Random cases to capture."
+    "--cases", default=kits.DEFAULT_CASES, show_default=True, metavar="N", help="Random cases to capture."
 )
 @click.option("--seed", default=0, show_default=True, metavar="N", help="Chooses the random cases.")
 @click.option(
@@ -126,29 +86,30 @@ def command(
     The exit status is 0 for success, 1 if answers differ from the model, and 2 for bad usage, an
     unreadable file or a runner that fails.
     """
-    names = _Names(**options)
+    names = Names(**options)
     _check_usage(read, runner, emulate)
-    model: str | Unit | None
-    if read:
-        found, model = find_captures(answers), None if names.arch is None else arch_or_unit(names.arch)
-    elif output is None:
+    if output is None and not read:
         raise click.UsageError("give -o, the folder to write")
-    elif runner is None and emulate is None:
-        return _write_folder(names, output, no_kit, {"cases": cases, "seed": seed}, force, as_json)
-    else:
-        device = (
-            Runner(runner, timeout=timeout)
-            if runner is not None
-            else EmulatedRunner(names.unit(emulate or ""))
-        )
-        model = None if names.arch is None else names.unit(names.arch)
-        known = device.unit if isinstance(device, EmulatedRunner) else model
-        signature = Signature.of(known) if known else names.signature()
-        found = [_capture(device, signature, output, cases, seed, force)]
-        force = True  # The compact form follows the capture that it was made from.
-    with open_executor(scheduler, workers=workers) as executor:
-        settings: dict[str, Any] = {"executor": executor, "force": force, "as_json": as_json}
-        agrees = report_on(found, model, names.instruction, output, **settings)
+    with nullcontext() if output is None else locked(output):
+        model: str | Unit | None
+        if read or output is None:
+            found, model = find_captures(answers), None if names.arch is None else arch_or_unit(names.arch)
+        elif runner is None and emulate is None:
+            return _write_folder(names, output, no_kit, {"cases": cases, "seed": seed}, force, as_json)
+        else:
+            device = (
+                Runner(runner, timeout=timeout)
+                if runner is not None
+                else EmulatedRunner(names.unit(emulate or ""))
+            )
+            model = None if names.arch is None else names.unit(names.arch)
+            known = device.unit if isinstance(device, EmulatedRunner) else model
+            signature = Signature.of(known) if known else names.signature()
+            found = [_capture(device, signature, output, cases, seed, force)]
+            force = True  # The compact form follows the capture that it was made from.
+        with open_executor(scheduler, workers=workers) as executor:
+            settings: dict[str, Any] = {"executor": executor, "force": force, "as_json": as_json}
+            agrees = report_on(found, model, names.instruction, output, **settings)
     raise SystemExit(0 if agrees else 1)
 
 
@@ -182,13 +143,13 @@ class _Folder(NamedTuple):
 
 
 def _write_folder(
-    names: _Names, path: Path, no_kit: bool, suite: dict[str, int], force: bool, as_json: bool
+    names: Names, path: Path, no_kit: bool, suite: dict[str, int], force: bool, as_json: bool
 ) -> None:
     if names.arch is None or no_kit:
         folder = _vectors_folder(names, path)
     else:
         try:
-            folder = _kit_folder(_kit_units(names, names.arch), path, suite)
+            folder = _kit_folder(names, names.arch, path, suite)
         except kits.NoKitError as error:
             folder = _vectors_folder(names, path, f"Note: {error}.\n")
     kits.write_folder(path, folder.contents, force=force)
@@ -200,24 +161,33 @@ def _write_folder(
         click.echo(plain(f"Wrote {folder.kind} for {subject} to {path}.\n{folder.advice}"))
 
 
-def _vectors_folder(names: _Names, path: Path, note: str = "") -> _Folder:
+def _vectors_folder(names: Names, path: Path, note: str = "") -> _Folder:
     model = None if names.arch is None else names.unit(names.arch)
     signature = Signature.of(model) if model else names.signature()
     advice = f"{note}{path / 'README.md'} says how to run them."
     return _Folder("vectors", [describe(signature)], kits.vector_files(signature, model), advice)
 
 
-def _kit_folder(units: list[Unit], path: Path, suite: dict[str, int]) -> _Folder:
-    quoted = shlex.quote(str(path))
-    advice = f"On the GPU's machine: make -C {quoted} -j8 run\nThen: mxemu probe --read {quoted} -o results"
-    return _Folder("vectors and a kit", list(map(str, units)), kits.kit_files(units, **suite), advice)
+def _kit_folder(names: Names, arch: str, path: Path, suite: dict[str, int]) -> _Folder:
+    chip, recipes = _kit_for(names, arch)
+    quoted, device = shlex.quote(str(path)), chip.toolchain.device
+    advice = (
+        f"On the {device}'s machine: make -C {quoted} -j8 run\nThen: mxemu probe --read {quoted} -o results"
+    )
+    if not chip.catalogued:
+        advice = f"mxemu has no model of {chip.name}. The kit runs the instructions of {chip.arch}.\n{advice}"
+    return _Folder(
+        "vectors and a kit", list(map(str, recipes)), kits.kit_files(chip, recipes, **suite), advice
+    )
 
 
-def _kit_units(names: _Names, arch: str) -> list[Unit]:
-    narrowed = any(value is not None for name, value in vars(names).items() if name != "arch")
-    if narrowed or isinstance(arch_or_unit(arch), Unit):
-        return [names.unit(arch)]
-    return kits.kit_units(architecture_named(arch).name)
+def _kit_for(names: Names, arch: str) -> tuple[kits.Chip, list[kits.Recipe]]:
+    if os.path.isfile(arch) and isinstance(arch_or_unit(arch), Unit):
+        own = names.unit(arch)
+        chip = kits.chip_of(own)
+        return chip, [chip.recipe_for(own)]
+    chip = kits.chip_named(arch)
+    return chip, [names.recipe(chip)] if names.narrowed else chip.recipes
 
 
 def _capture(
@@ -228,7 +198,6 @@ def _capture(
     path = Path(f"{stem}{full.SUFFIX}")
     refuse_overwrite(f"{stem}{compact.SUFFIX}", force=force or path.exists())
     vectors = as_cases(targeted(signature))
-    kits.make_folder(folder)
     try:
         with progress_bar("Capturing") as advance:
             suite: dict[str, Any] = {"cases": cases, "seed": seed}

@@ -10,7 +10,6 @@ import click
 from mxemu.cli.output import plain, print_json, print_table, progress_bar
 from mxemu.errors import InputError
 from mxemu.files import refuse_overwrite
-from mxemu.probes import kits
 from mxemu.probes.protocol import describe
 from mxemu.results.captures import compact
 from mxemu.results.captures.check import model_for
@@ -39,7 +38,6 @@ def report_on(
         with progress_bar(f"Checking {stem(capture)}") as advance:
             found = report(capture, model, executor=executor, progress=advance)
         if target:
-            kits.make_folder(target.parent)
             compact.write_compact(target, capture, model, found.tally)
         if not as_json:
             _print_report(found, target)

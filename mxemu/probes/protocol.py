@@ -7,14 +7,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from mxemu.errors import FileFormatError, InputError, MxemuError, checked_count
-from mxemu.files import PathLike, envelope, open_envelope, write_atomically
+from mxemu.errors import InputError, blaming, checked_count
+from mxemu.files import PathLike, envelope, open_binary, open_envelope, write_atomically
 from mxemu.formats import UE4M3, UE8M0, Array, Format, format_named
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.suites import MAX_CASES, columns
@@ -26,7 +25,7 @@ MAX_LINE_BYTES = 8192
 MAX_LABEL_LENGTH = 200
 
 
-class Labels(NamedTuple):
+class RunnerLabels(NamedTuple):
     """What a runner says of itself. Only the origin is required."""
 
     origin: str
@@ -39,7 +38,7 @@ class Labels(NamedTuple):
     compiler: str = ""
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> "Labels":
+    def parse(cls, fields: Mapping[str, Any]) -> "RunnerLabels":
         if fields.get("origin") not in ("hardware", "model"):
             raise InputError(f'"origin" must be "hardware" or "model", not {fields.get("origin")!r}')
         labels = cls._make(fields.get(name, "") for name in cls._fields)
@@ -68,6 +67,10 @@ def parse_signature(fields: Mapping[str, Any]) -> Signature:
 def checked_signature(signature: Signature) -> Signature:
     """The signature, if some unit could have it."""
     a, b, k, c, d, scaling = signature
+    if any(fmt.is_integer for fmt in (a, b, c, d)):
+        raise InputError(
+            "there are vectors and suites for floating-point formats only, and none for integers"
+        )
     formats: dict[str, Any] = {"a_format": a, "b_format": b, "c_format": c, "d_format": d}
     Unit(arch="", instruction="", shape=Shape(1, 1, k), rule=FmaRule(nan=d.nan_word or 0), **formats)
     if scaling and (scaling.format not in (UE8M0, UE4M3) or repr(scaling.block) not in ("16", "32")):
@@ -111,19 +114,6 @@ def parse_count(fields: Mapping[str, Any], name: str = "cases", largest: int = M
 
 def json_line(fields: Mapping[str, Any]) -> bytes:
     return json.dumps(fields).encode() + b"\n"
-
-
-@contextmanager
-def reading(source: PathLike) -> Iterator[None]:
-    """Turn any fault found inside into one error that names the file."""
-    try:
-        yield
-    except OSError as error:
-        raise FileFormatError(f"{source}: {error.strerror}") from error
-    except MxemuError as error:
-        if str(error).startswith(str(source)):
-            raise
-        raise FileFormatError(f"{source}: {error}") from error
 
 
 def parse_line(line: bytes, what: str) -> dict[str, Any]:
@@ -182,26 +172,26 @@ def request_bytes(signature: Signature, cases: Cases) -> bytes:
 
 
 def read_request(path: PathLike) -> tuple[Signature, Cases]:
-    with reading(path), open(path, "rb") as stream:
+    with blaming(path), open_binary(path) as stream:
         fields = read_header(stream, "request", path)
         signature, count = parse_signature(fields), parse_count(fields)
         _expect_body(stream, count, case_bytes(signature))
         return signature, read_cases(stream, signature, count)
 
 
-def write_answer(path: PathLike, labels: Labels, cases: Cases, d: Array) -> None:
+def write_answer(path: PathLike, labels: RunnerLabels, cases: Cases, d: Array) -> None:
     fields = {"cases": cases.size, "inputs": digest(*cases), **labels._asdict()}
     write_atomically(path, json_line(envelope("answer", VERSION, fields)) + encode(d))
 
 
 def read_answer(
     path: PathLike, signature: Signature, cases: Cases, *, name: str | None = None
-) -> tuple[Labels, Array]:
+) -> tuple[RunnerLabels, Array]:
     """The answer to these cases. Errors call the file by `name`, if one is given."""
     source = name or path
-    with reading(source), open(path, "rb") as stream:
+    with blaming(source), open_binary(path) as stream:
         fields = read_header(stream, "answer", source)
-        labels = Labels.parse(fields)
+        labels = RunnerLabels.parse(fields)
         if parse_count(fields) != cases.size:
             raise InputError(f"it answers {fields['cases']} cases, and the request had {cases.size}")
         if "inputs" in fields and parse_digest(fields, "inputs") != digest(*cases):

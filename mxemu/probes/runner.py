@@ -17,7 +17,7 @@ from mxemu.errors import FileFormatError, InputError, InputTypeError
 from mxemu.files import PathLike
 from mxemu.formats import Array
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.probes.protocol import MAX_LABEL_LENGTH, Labels, describe, read_answer, request_bytes
+from mxemu.probes.protocol import MAX_LABEL_LENGTH, RunnerLabels, describe, read_answer, request_bytes
 from mxemu.units.record import Unit
 
 _QUOTED_BYTES = 600
@@ -39,7 +39,7 @@ class Runner:
             raise InputError(f"timeout is a positive number of seconds, not {timeout!r}")
         self.argv: tuple[str, ...] = _command(argv)
         self.timeout: float = float(timeout)
-        self.labels: Labels | None = None
+        self.labels: RunnerLabels | None = None
         """What the runner says of itself, once it has answered."""
 
     def __repr__(self) -> str:
@@ -92,7 +92,7 @@ class EmulatedRunner:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         texts = f"emulated {unit}", unit.arch, unit.instruction, "", f"mxemu {__version__}"
-        self.labels = Labels("model", *(text[:MAX_LABEL_LENGTH] for text in texts))
+        self.labels = RunnerLabels("model", *(text[:MAX_LABEL_LENGTH] for text in texts))
 
     def answer(self, signature: Signature, cases: Cases) -> Array:
         if signature._replace(k=self.unit.shape.k) != Signature.of(self.unit):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import mxemu
+from mxemu.files import locked
 from mxemu.probes import protocol
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.vectors import as_cases, targeted
@@ -50,9 +51,16 @@ def test_formats_alone_get_vectors_without_a_kit(options, stem):
     assert sorted(os.listdir("out")) == ["README.md", f"{stem}.request", f"{stem}.vectors.txt"]
 
 
-def test_an_instruction_without_a_kit_gets_its_vectors_and_advice():
-    assert "--instruction mma.sync.m16n8k16 has one" in probe("--arch b200 --fmt bf16 -o out").stdout
-    assert "Makefile" not in os.listdir("out")
+def test_an_unknown_chip_gets_a_kit_for_its_target():
+    assert "no model of sm_121" in probe("--arch sm_121 --fmt bf16 -o out").stdout
+    assert "TARGETS = sm_121\n" in Path("out/Makefile").read_text()
+
+
+def test_a_second_run_in_a_folder_is_refused():
+    with locked("out"):
+        for line in (EMULATE, "--arch v100 -o out", "--read out -o out"):
+            assert "another run is writing to out" in probe(line, status=2).stderr
+    assert not os.path.exists("out")
 
 
 def test_no_name_from_a_unit_file_reaches_the_folder():
@@ -91,7 +99,7 @@ def test_a_device_that_differs_exits_with_1_and_shows_the_feature():
 def test_a_plain_answer_to_the_vectors_is_read():
     probe("--fmt fp16 --k 4 -o out")
     _, cases = protocol.read_request("out/k4-fp16-fp32.request")
-    labels = protocol.Labels("model", "new\nchip\x1b[2J")
+    labels = protocol.RunnerLabels("model", "new\nchip\x1b[2J")
     protocol.write_answer("out/k4-fp16-fp32.answer", labels, cases, emulate(V100, cases))
     shown = probe("--read out").stdout
     assert "new chip\\x1b[2J" in shown
@@ -124,7 +132,7 @@ def test_compact_captures_are_overwritten_only_with_force():
         ("--arch mi300x --fmt e4m3 -o out", "e4m3fnuz"),
         ("--arch v100 --fmt fp16 --k 8 -o out", "has k = 4, not 8"),
         ("--arch v100 --fmt fp16 --cases -1 -o out", "the number of cases must be"),
-        ("--arch v100 --fmt fp16 -o file", "not a folder"),
+        ("--arch v100 --fmt fp16 -o file", "a folder is needed"),
         ("--fmt fp16 --k 0 -o out", "from 1 to 4096"),
         ("--fmt fp16 --acc bf16 -o out", "the accumulator"),
         ("--fmt e2m1 --scale fp16 -o out", "scales are ue8m0 or ue4m3"),

@@ -11,7 +11,7 @@ import mxemu
 from mxemu.errors import FileFormatError, InputError
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature
-from mxemu.probes.protocol import Labels
+from mxemu.probes.protocol import RunnerLabels
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.refinement.journal import Journal
 from mxemu.refinement.live import LiveLoop
@@ -111,7 +111,7 @@ def test_a_stand_in_s_answers_never_become_a_gpu_s(tmp_path):
     }
     assert not mxemu.load_unit(tmp_path / "unit.json").evidence
     claims_hardware = EmulatedRunner(FMA)
-    claims_hardware.labels = Labels("hardware", "a GPU")
+    claims_hardware.labels = RunnerLabels("hardware", "a GPU")
     with pytest.raises(InputError, match=r"holds the answers of .*model"):
         refined(claims_hardware, tmp_path)
 

@@ -185,7 +185,7 @@ def test_ten_million_cases_take_under_1_mb(unit, wrong):
         Check(part, suites.CHUNK_CASES, True, np.arange(wrong), cases, words, words) for part in range(1, 201)
     ]
     large = dataclasses.replace(small, chunks=chunks)
-    compact_form.write_compact("a.json", large, unit, compact_form.Tally(signature, checks))
+    compact_form.write_compact("a.json", large, unit, compact_form.CaptureTally(signature, checks))
     assert open_capture("a.json").suite_size == 10_000_000
     assert Path("a.json").stat().st_size < (1_000_000 if wrong else 100_000)
 

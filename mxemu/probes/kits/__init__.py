@@ -1,6 +1,6 @@
 """Self-contained folders that run a matrix instruction on a GPU or a CPU and capture its bits."""
 
-from mxemu.probes.kits.chips import Chip, NoKitError, chip_named
+from mxemu.probes.kits.chips import Chip, NoKitError, chip_named, chip_of
 from mxemu.probes.kits.folder import DEFAULT_CASES, kit_files, vector_files, write_folder
 from mxemu.probes.kits.recipes import Recipe, signature_name
 
@@ -10,6 +10,7 @@ __all__ = [
     "NoKitError",
     "Recipe",
     "chip_named",
+    "chip_of",
     "kit_files",
     "signature_name",
     "vector_files",

@@ -94,7 +94,7 @@ def _cdna(unit: Unit) -> Layout:
 
 _RDNA3_TARGETS = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")
 
-# The first chip whose pattern fits a target is its relative. PTX keeps Ampere's instructions on any later chip.
+# The first chip whose pattern fits a target is its relative. Any later NVIDIA chip runs Ampere's PTX.
 CHIPS = {
     chip.arch: chip
     for chip in (
@@ -103,7 +103,14 @@ CHIPS = {
         Chip("cdna3", hip.HIP, ("gfx942",), "ROCm 6 or later", _cdna, r"gfx94\w"),
         Chip("cdna4", hip.HIP, ("gfx950",), "ROCm 7 or later", _cdna, r"gfx95\w"),
         Chip("rdna3", hip.HIP, _RDNA3_TARGETS, "ROCm 6 or later", lambda _: layouts.RDNA3, r"gfx11[05]\w"),
-        Chip("rdna4", hip.HIP, ("gfx1200", "gfx1201"), "ROCm 6.4 or later", lambda _: layouts.RDNA4, r"gfx120\w"),
+        Chip(
+            "rdna4",
+            hip.HIP,
+            ("gfx1200", "gfx1201"),
+            "ROCm 6.4 or later",
+            lambda _: layouts.RDNA4,
+            r"gfx120\w",
+        ),
         Chip("volta", cuda.CUDA, ("sm_70",), "CUDA 12 (CUDA 13 does not build for Volta)", _nvidia, "sm_72"),
         Chip("turing", cuda.CUDA, ("sm_75",), "CUDA 12 or later", _nvidia),
         Chip("ada", cuda.CUDA, ("sm_89",), "CUDA 12 or later", _nvidia),
@@ -141,9 +148,15 @@ def chip_named(name: str) -> Chip:
     return replace(CHIPS[arch], targets=(target,)) if is_target else CHIPS[arch]
 
 
+def chip_of(unit: Unit) -> Chip:
+    if unit.arch not in CHIPS:
+        raise NoKitError(f"there is no kit for {str(unit)!r}")
+    return CHIPS[unit.arch]
+
+
 def _relative(target: str) -> Chip:
     for chip in CHIPS.values():
         if re.fullmatch(chip.relatives, target):
             needs = f"a release of {chip.toolchain.name} that knows {target}"
             return replace(chip, targets=(target,), needs=needs, catalogued=False)
-    raise NoKitError(f"there is no kit for {target}: it has none of the matrix instructions that mxemu knows")
+    raise InputError(f"there is no kit for {target}: it has none of the matrix instructions that mxemu knows")

@@ -42,6 +42,7 @@ def _kernel(recipe: Recipe, index: int) -> list[str]:
 
 CPU = Toolchain(
     name="GCC",
+    device="CPU",
     compiler="g++",
     home="/usr",
     install="apt install g++ make, or dnf install gcc-c++ make",

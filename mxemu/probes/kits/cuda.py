@@ -182,6 +182,7 @@ def _wmma(recipe: Recipe) -> list[str]:
 
 CUDA = Toolchain(
     name="CUDA",
+    device="GPU",
     compiler="nvcc",
     home="/usr/local/cuda",
     install="from developer.nvidia.com/cuda-downloads, or on a cluster perhaps `module load cuda`",

@@ -1,7 +1,19 @@
 """The HIP kernel for one unit: one MFMA or WMMA builtin on this lane's registers."""
 
 from mxemu.formats import (
-    BF16, E2M1, E2M3, E3M2, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, FP64, TF32, Format
+    BF16,
+    E2M1,
+    E2M3,
+    E3M2,
+    E4M3,
+    E4M3FNUZ,
+    E5M2,
+    E5M2FNUZ,
+    FP16,
+    FP32,
+    FP64,
+    TF32,
+    Format,
 )
 from mxemu.probes.kits import layouts
 from mxemu.probes.kits.recipes import Recipe
@@ -72,6 +84,7 @@ _BODIES = {layouts.MFMA: _mfma, layouts.F8F6F4: _f8f6f4, layouts.RDNA3: _wmma, l
 
 HIP = Toolchain(
     name="ROCm",
+    device="GPU",
     compiler="hipcc",
     home="/opt/rocm",
     install="from rocm.docs.amd.com, or on a cluster perhaps `module load rocm`",

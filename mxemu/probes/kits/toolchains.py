@@ -10,6 +10,7 @@ from mxemu.probes.kits.recipes import Recipe
 
 class Toolchain(NamedTuple):
     name: str
+    device: str
     compiler: str
     home: str
     """Where the compiler's bin/ is, if that is not on the PATH."""

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from mxemu.errors import InputError
+from mxemu.errors import InputError, blaming
 from mxemu.files import PathLike, envelope, read_document, write_atomically
 from mxemu.formats import Array, Format
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.probes.protocol import case_bytes, digest, encode, reading
+from mxemu.probes.protocol import case_bytes, digest, encode
 from mxemu.results.captures.check import Check
 from mxemu.results.captures.record import (
     Capture,
@@ -72,7 +72,7 @@ class CompactCapture(Capture):
             yield emulate(self.model, cases)
 
 
-class Tally:
+class CaptureTally:
     """What a model got wrong over a whole capture, in bounded memory."""
 
     def __init__(self, signature: Signature, checks: Iterable[Check] = ()) -> None:
@@ -95,7 +95,7 @@ def _listing(index: int, rows: Array, words: Array) -> _Listed:
     return [(index, row, word) for row, word in zip(rows.tolist(), words.tolist(), strict=True)]
 
 
-def write_compact(path: PathLike, capture: Capture, model: Unit | None, tally: Tally) -> None:
+def write_compact(path: PathLike, capture: Capture, model: Unit | None, tally: CaptureTally) -> None:
     """List as many answers as keep the file under MAX_BYTES."""
     listed = tally.listed
     if model is None and capture.chunks:
@@ -105,7 +105,7 @@ def write_compact(path: PathLike, capture: Capture, model: Unit | None, tally: T
     write_atomically(path, text)
 
 
-def _text(capture: Capture, model: Unit | None, tally: Tally, listed: _Listed) -> str:
+def _text(capture: Capture, model: Unit | None, tally: CaptureTally, listed: _Listed) -> str:
     answers: dict[int, list[str]] = {}
     for index, row, word in listed:
         answers.setdefault(index, []).append(f"{row}:{word:x}")
@@ -129,7 +129,7 @@ def _text(capture: Capture, model: Unit | None, tally: Tally, listed: _Listed) -
 
 def read_compact(path: PathLike) -> CompactCapture:
     body = read_document(path, KIND, VERSION)
-    with reading(path):
+    with blaming(path):
         header = parse_header(body)
         signature = header["signature"]
         entries = [_typed(entry, dict, "a chunk") for entry in _typed(body.get("chunks"), list, '"chunks"')]

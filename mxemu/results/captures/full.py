@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from mxemu.errors import FileFormatError, InputError
-from mxemu.files import PathLike, envelope, write_atomically
+from mxemu.errors import FileFormatError, InputError, blaming
+from mxemu.files import PathLike, envelope, open_binary, write_atomically
 from mxemu.formats import Array
 from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Cases, Signature
-from mxemu.probes.protocol import digest, encode, json_line, parse_count, reading
+from mxemu.probes.protocol import digest, encode, json_line, parse_count
 from mxemu.probes.runner import EmulatedRunner, Runner
 from mxemu.results.captures.record import (
     Capture,
@@ -47,14 +47,14 @@ class FullCapture(Capture):
 
     def intact_words(self, index: int) -> Array | None:
         fmt, chunk = self.signature.d_format, self.chunks[index]
-        with reading(self.path), open(self.path, "rb") as stream:
+        with blaming(self.path), open(self.path, "rb") as stream:
             stream.seek(self.offsets[index + 1] - chunk.cases * fmt.dtype.itemsize)
             words = protocol.read_words(stream, fmt, chunk.cases)
         return words if digest(words) == chunk.outputs else None
 
 
 def read_full(path: PathLike) -> FullCapture:
-    with reading(path), open(path, "rb") as stream:
+    with blaming(path), open_binary(path) as stream:
         header = parse_header(protocol.read_header(stream, KIND, path))
         signature = header["signature"]
         fields = protocol.parse_line(stream.readline(protocol.MAX_LINE_BYTES), "the vectors' record")

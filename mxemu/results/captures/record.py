@@ -9,7 +9,7 @@ from mxemu.errors import FileFormatError, InputError
 from mxemu.formats import Array
 from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Cases, Signature
-from mxemu.probes.protocol import Labels, digest, parse_count, parse_digest
+from mxemu.probes.protocol import RunnerLabels, digest, parse_count, parse_digest
 
 MAX_VECTOR_BYTES = 256 << 20
 
@@ -39,7 +39,7 @@ class Capture(ABC):
 
     path: str
     signature: Signature
-    labels: Labels
+    labels: RunnerLabels
     seed: int
     vectors: Cases
     vector_answers: Array
@@ -73,7 +73,7 @@ class Capture(ABC):
         )
 
 
-def header_fields(signature: Signature, labels: Labels, seed: int) -> dict[str, Any]:
+def header_fields(signature: Signature, labels: RunnerLabels, seed: int) -> dict[str, Any]:
     return {
         **protocol.signature_fields(signature),
         **labels._asdict(),
@@ -87,7 +87,7 @@ def parse_header(fields: Mapping[str, Any]) -> dict[str, Any]:
     if (version := parse_count(fields, "suite")) != suites.VERSION:
         raise InputError(f"it uses version {version} of the random suites; this mxemu has {suites.VERSION}")
     seed = parse_count(fields, "seed", suites.MAX_SEED)
-    return {"signature": protocol.parse_signature(fields), "labels": Labels.parse(fields), "seed": seed}
+    return {"signature": protocol.parse_signature(fields), "labels": RunnerLabels.parse(fields), "seed": seed}
 
 
 def read_vectors(stream: BinaryIO, signature: Signature, record: Chunk) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from mxemu.probes.cases import Cases, emulate
 from mxemu.probes.vectors import Reading, as_cases, feature_table, targeted
 from mxemu.results.captures import compact
 from mxemu.results.captures.check import Check, check_part, part_count
-from mxemu.results.captures.compact import CompactCapture, Tally
+from mxemu.results.captures.compact import CaptureTally, CompactCapture
 from mxemu.results.captures.full import SUFFIX, FullCapture
 from mxemu.results.captures.record import Capture, Progress, header_fields
 from mxemu.results.captures.stored import open_capture, without_twins
@@ -33,7 +33,7 @@ _SUFFIXES = (SUFFIX, compact.SUFFIX, ANSWER_SUFFIX)
 class Report:
     capture: Capture
     model: Unit | None
-    tally: Tally
+    tally: CaptureTally
     features: dict[str, Reading]
     model_features: dict[str, Reading]
 
@@ -115,7 +115,7 @@ def report(
             if check is not None:
                 yield check
 
-    tally = Tally(capture.signature, checks())
+    tally = CaptureTally(capture.signature, checks())
     answers = [capture.vector_answers] + ([emulate(model, capture.vectors)] if model else [])
     features, *model_features = _feature_tables(capture, answers)
     return Report(capture, model, tally, features, model_features[0] if model else {})

@@ -11,9 +11,11 @@ import pytest
 
 from mxemu.formats import BF16, FP16, FP64, TF32, UE8M0
 from mxemu.probes import kits
+from mxemu.probes.kits.chips import CHIPS
 from mxemu.probes.kits.folder import source_files
-from mxemu.units.architectures import ARCHITECTURES
 from tests.probes.kits.tools import cuda_program, program, run
+
+pytestmark = pytest.mark.slow
 
 CUDA = {
     "volta": ["sm_70"],
@@ -21,7 +23,7 @@ CUDA = {
     "ampere": ["sm_80", "sm_86", "sm_87"],
     "ada": ["sm_89"],
     "hopper": ["sm_90a"],
-    "blackwell": ["sm_100"],
+    "blackwell": ["sm_100a"],
     "rtx-blackwell": ["sm_120a"],
 }
 HIP = {"cdna1": "gfx908", "cdna2": "gfx90a", "cdna3": "gfx942", "cdna4": "gfx950"}
@@ -36,18 +38,18 @@ def compile_quietly(*argv):
     assert "warning" not in done.stderr, done.stderr
 
 
-def build(units, settings, device_only):
+def build(chip, recipes, settings, device_only):
     """Write a kit, and build it with its Makefile's commands.
 
     The host's code is the same for every chip and takes most of the time, so most builds leave it out.
     """
-    kits.write_folder(".", source_files(units))
+    kits.write_folder(".", source_files(chip, recipes))
     if device_only:
         command = run(program("make"), *settings, "--dry-run", "--no-print-directory", "kernels.o").stdout
-        compile_quietly(*shlex.split(command.replace(" -c ", f" {device_only} ")))
+        compile_quietly(*shlex.split(command.splitlines()[-1].replace(" -c ", f" {device_only} ")))
     else:
         compile_quietly(program("make"), *settings)
-        assert len(run("./runner", "--list").stdout.splitlines()) == len(units)
+        assert len(run("./runner", "--list").stdout.splitlines()) == len(recipes)
 
 
 def nvcc_settings(release):
@@ -77,6 +79,9 @@ def sass_of(unit):
         return {"DMMA.8x8x4" if "blackwell" in unit.arch else "DMMA.884": m // 8 * k // 4}
     if unit.instruction == "wgmma":
         return {f"{'Q' if a.bits == 8 else 'H'}GMMA.64x8x{k}.{result}{inputs}": 1}
+    if unit.instruction.startswith("tcgen05"):
+        kind = "H" if a.bits > 8 else "O" if k == 64 else "Q"
+        return {f"UTC{kind}MMA" + ".BLOCK16" * bool(unit.scaling and unit.scaling.block == 16): 1}
     if unit.arch == "volta" or unit.blocks == 4:
         steps = range(d.bits // 8)
         return {f"HMMA.884.{result}.F{c.bits}.STEP{step}": k // 4 for step in steps}
@@ -86,7 +91,7 @@ def sass_of(unit):
     if unit.scaling:
         scales = ("E8" if unit.scaling.format == UE8M0 else "UE4M3") + ".4X" * (unit.scaling.block == 16)
         return {f"{'O' if k == 64 else 'Q'}MMA.SF.168{k}.F32{inputs}.{scales}": 1}
-    if unit.rule.family == "lowered":
+    if a.bits == 8 and unit.arch in ("hopper", "blackwell"):
         widened = Counter([f"F2FP.F16.{a}.UNPACK_B".upper()] * (k // 4))
         widened += Counter([f"F2FP.F16.{b}.UNPACK_B".upper()] * (k // 8))
         return {**widened, f"HMMA.168{k // 2}.{result}": 2, **({"HADD2": 2} if d == FP16 else {"FADD": 4})}
@@ -94,14 +99,15 @@ def sass_of(unit):
 
 
 def test_every_architecture_is_built():
-    assert {*CUDA, *HIP} == set(ARCHITECTURES)
+    assert {*CUDA, *HIP} == {arch for arch, chip in CHIPS.items() if chip.toolchain.device == "GPU"}
 
 
 @pytest.mark.parametrize("arch", CUDA)
 def test_cuda_kernels_hold_their_instruction_and_no_other_arithmetic(arch):
     release = "12.9" if arch == "volta" else "13.1"
-    cuobjdump, units = cuda_program(release, "cuobjdump"), kits.kit_units(arch)
-    build(units, nvcc_settings(release), None if arch == "hopper" else "-fatbin")
+    cuobjdump, recipes = cuda_program(release, "cuobjdump"), CHIPS[arch].recipes
+    units = [recipe.model for recipe in recipes]
+    build(CHIPS[arch], recipes, nvcc_settings(release), None if arch == "hopper" else "-fatbin")
     # cuobjdump looks for nvdisasm on the PATH.
     listing = run(cuobjdump, "-sass", "kernels.o", env={"PATH": os.path.dirname(cuobjdump)}).stdout
     _, *parts = re.split(r"code for (sm_\w+)", listing)
@@ -115,8 +121,8 @@ def test_cuda_kernels_hold_their_instruction_and_no_other_arithmetic(arch):
 
 
 def test_an_older_cuda_builds_the_rest_and_names_the_unit_that_it_cannot_build():
-    units = [unit for unit in kits.kit_units("rtx-blackwell") if unit.shape.k == 64]
-    build(units, nvcc_settings("12.9"), None)
+    chip = CHIPS["rtx-blackwell"]
+    build(chip, [recipe for recipe in chip.recipes if recipe.shape.k == 64], nvcc_settings("12.9"), None)
     refused = run("./runner", "--unit", "mma.sync.m16n8k64-e2m1-fp32-ue8m0_16", "--self-test", status=2)
     assert "needs CUDA 13.1 or later" in refused.stderr
 
@@ -133,8 +139,13 @@ def code_object(target):
 
 @pytest.mark.parametrize(("arch", "target"), HIP.items())
 def test_hip_kernels_hold_their_instruction_and_no_other_arithmetic(arch, target):
-    objdump, units = program("llvm-objdump-22"), kits.kit_units(arch)
-    build(units, clang_settings(), None if arch == "cdna2" else "-c --offload-device-only")
+    objdump, units = program("llvm-objdump-22"), [recipe.model for recipe in CHIPS[arch].recipes]
+    build(
+        CHIPS[arch],
+        CHIPS[arch].recipes,
+        clang_settings(),
+        None if arch == "cdna2" else "-c --offload-device-only",
+    )
     kernels = kernels_in(run(objdump, "-d", code_object(target)).stdout, r"<kernel_(\d+)>:")
     for index, unit in enumerate(units):
         (found,) = AMD_ARITHMETIC.findall(kernels[index])

@@ -1,11 +1,10 @@
 """A kit's whole host program, with the real gpu.h, against a mock GPU on the CPU."""
 
+import fcntl
 import json
 import os
 import re
 import shutil
-import tempfile
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,26 +13,14 @@ import pytest
 import mxemu
 from mxemu.probes import kits, protocol, suites
 from mxemu.probes.cases import Signature, emulate
-from mxemu.probes.kits.folder import source_files
-from mxemu.probes.kits.table import has_kit, instructions_header
 from mxemu.probes.runner import RunnerError
 from mxemu.results.captures import full
-from mxemu.units.architectures import all_units
 from tests.probes.command import probe
-from tests.probes.kits.mock.device import MockGpu
+from tests.probes.kits.mock.kit import MOCK, RECIPES, UNITS, name_of
 from tests.probes.kits.tools import program, run
 
-MOCK = Path(__file__).parent / "mock"
-
-
-def _formats_and_shape(unit):
-    return kits.unit_name(unit), Signature.of(unit)
-
-
-# An instruction's registers are the same on every chip that has it, so one of each is enough.
-UNITS = list({_formats_and_shape(unit): unit for unit in all_units() if has_kit(unit)}.values())
 SMALL = mxemu.unit("rtx5090", "tf32", instruction="mma.sync.m16n8k4")
-NAME = kits.unit_name(SMALL)
+NAME = name_of(SMALL)
 
 
 def cases_for(unit, count=40):
@@ -45,38 +32,12 @@ def write_request(path, unit, cases):
 
 
 def runner_of(built, unit):
-    return [built / "runner", "--unit", kits.unit_name(unit)]
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """One kit that holds every instruction."""
-    folder = tmp_path_factory.mktemp("kit")
-    kits.write_folder(
-        folder, {**source_files([SMALL]), "instructions.h": instructions_header(UNITS).encode()}
-    )
-    warnings = "-Wall", "-Wextra", "-Werror"
-    checks = "-fsanitize=undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"
-    sources = "-I.", f"-I{MOCK}", "host.cpp", MOCK / "device.cpp"
-    run(program("g++"), "-std=c++17", *warnings, *checks, *sources, "-o", "runner", cwd=folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def server():
-    # A socket's path must be shorter than pytest's folders are.
-    with tempfile.TemporaryDirectory() as folder, MockGpu(f"{folder}/gpu", UNITS) as gpu:
-        threading.Thread(target=gpu.serve_forever, args=(0.01,)).start()
-        yield gpu
-        gpu.shutdown()
+    return [built / "runner", "--unit", name_of(unit)]
 
 
 @pytest.fixture(autouse=True)
-def gpu(server, in_an_empty_folder, monkeypatch):
-    monkeypatch.setenv("MOCK_SOCKET", server.server_address)
-    server.reset()
+def with_a_request(gpu, in_an_empty_folder):
     write_request("request", SMALL, cases_for(SMALL))
-    return server
 
 
 def assert_holds_the_models_answers(found, unit):
@@ -87,7 +48,16 @@ def assert_holds_the_models_answers(found, unit):
         assert np.array_equal(found.answers(index, cases)[1], emulate(unit, cases, path="general"))
 
 
-@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: f"{unit.arch}-{kits.unit_name(unit)}")
+def _every_unit():
+    """The quick run has one unit of each layout and width."""
+    quick = {(recipe.layout, recipe.signature.a_format.bits): recipe.model for recipe in RECIPES}.values()
+    marks = {True: (), False: pytest.mark.slow}
+    return [
+        pytest.param(unit, id=f"{unit.arch}-{name_of(unit)}", marks=marks[unit in quick]) for unit in UNITS
+    ]
+
+
+@pytest.mark.parametrize("unit", _every_unit())
 def test_each_instruction_is_packed_as_its_vendor_says_and_captured(unit, built, gpu):
     cases = cases_for(unit, 70)
     write_request("request", unit, cases)
@@ -144,6 +114,29 @@ def test_the_self_test_goes_on_after_a_unit_that_fails(built, gpu):
     done = run(built / "runner", "--self-test", status=2)
     assert done.stdout.count("the layout self-test passes") == len(UNITS) - 1
     assert done.stderr.count("runner:") == 1
+
+
+def test_make_skips_what_the_compiler_lacks_unless_nothing_else_is_asked_for(built, monkeypatch):
+    lacking = mxemu.unit("rtx5090", "bf16")
+    monkeypatch.setenv("MOCK_UNBUILT", str([*map(name_of, UNITS)].index(name_of(lacking))))
+    chip = kits.chip_named("rtx5090")
+    kits.write_folder(".", kits.kit_files(chip, [chip.recipe_for(lacking), chip.recipe_for(SMALL)], cases=9))
+    shutil.copy(built / "runner", ".")
+    make = program("make"), "--assume-old=runner", "run"
+    assert f"{name_of(lacking)} is skipped: it needs a later compiler" in run(*make).stdout
+    assert [path.stem for path in Path().glob("*.capture")] == [NAME]
+    assert "it needs a later compiler" in run(*make, f"UNITS={name_of(lacking)}", status=2).stderr
+
+
+def test_a_second_runner_is_kept_away_from_a_capture(built, gpu):
+    argv = *runner_of(built, SMALL), "request", "out", "--cases", 20
+    with open("out.lock", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another run is writing to out" in run(*argv, status=2).stderr
+        assert not os.path.exists("out")
+    # As a killed run would, that one has left its file.
+    run(*argv)
+    assert sorted(os.listdir()) == ["out", "request"]
 
 
 def test_every_runtime_call_is_checked(built, monkeypatch):
@@ -254,7 +247,7 @@ def test_bad_usage_is_explained(argv, complaint, built):
 def test_the_list_gives_each_units_name_and_formats(built):
     lines = [line.split(" ", 1) for line in run(built / "runner", "--list").stdout.splitlines()]
     listed = [(name, protocol.parse_signature(json.loads(fields))) for name, fields in lines]
-    assert listed == list(map(_formats_and_shape, UNITS))
+    assert listed == [(name_of(unit), Signature.of(unit)) for unit in UNITS]
 
 
 def test_make_run_captures_every_unit_and_mxemu_reads_them(built):

@@ -13,8 +13,8 @@
 #undef open_device
 
 // Declared after the include, since device.h's own declaration was renamed with the definition.
-Device open_device(int instruction) {
-  Device device = open_as_hardware(instruction);
+Device open_device() {
+  Device device = open_as_hardware();
   assert(device.origin == "hardware");
   device.origin = "model";
   return device;
@@ -25,6 +25,8 @@ static std::map<const void *, size_t> allocations;
 
 static Kernel kernel_of(int instruction) {
   launched = instruction;
+  const char *unbuilt = std::getenv("MOCK_UNBUILT");
+  if (unbuilt && instruction == std::atoi(unbuilt)) return {nullptr, "it needs a later compiler"};
   return {[](Tiles) {}, ""};
 }
 
@@ -42,7 +44,8 @@ cudaError_t cudaRuntimeGetVersion(int *version) { return *version = 13010, statu
 cudaError_t cudaDeviceSynchronize() { return status(); }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *chip, int) {
-  *chip = {"Mock \"GPU\"\x1b", 9, 0};
+  const char *minor = std::getenv("MOCK_MINOR");
+  *chip = {"Mock \"GPU\"\x1b", 9, minor ? std::atoi(minor) : 0};
   return status();
 }
 

@@ -5,7 +5,6 @@ import struct
 
 import numpy as np
 
-from mxemu.formats import E2M1
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands, Scales
 from tests.probes.kits.mock import registers
@@ -26,20 +25,13 @@ class MockGpu(socketserver.UnixStreamServer):
         """Changes d[tile, block, row, column]. If it returns None, the launch fails."""
 
     def execute(self, unit, count, memory):
-        tiles = {matrix: _unpacked(unit, matrix, count, memory[matrix]) for matrix in "abc"}
-        scales = None
-        if unit.scaling:
-            for matrix in "ab":
-                held = np.frombuffer(memory[f"scale_{matrix}"], np.uint8, count * 128).reshape(
-                    count, 1, 32, 4
-                )
-                used = held[:, :, registers.scale_lanes(matrix), : unit.shape.k // unit.scaling.block]
-                tiles[f"scale_{matrix}"] = used
-            scales = Scales(tiles["scale_a"], tiles["scale_b"].mT, unit.scaling.block)
+        present = MATRICES[:5] if unit.scaling else "abc"
+        tiles = {matrix: _unpacked(unit, matrix, count, memory[matrix]) for matrix in present}
+        scales = unit.scaling and Scales(tiles["scale_a"], tiles["scale_b"].mT, unit.scaling.block)
         self.launches.append(tiles)
         operands = Operands(tiles["a"], tiles["b"].mT, scales)
         d = self.tamper(multiply(unit, operands, tiles["c"], path="general", threads=1))
-        return b"" if d is None else d[:, *registers.elements(unit, "d")].tobytes()
+        return b"" if d is None else _packed(unit, d)
 
 
 class _Launch(socketserver.StreamRequestHandler):
@@ -54,13 +46,24 @@ class _Launch(socketserver.StreamRequestHandler):
 
 
 def _unpacked(unit, matrix, count, content):
-    fmt = getattr(unit, f"{matrix}_format")
-    words = np.frombuffer(content, fmt.word_dtype)
-    if registers.slot_bits(unit, fmt) == 4:
-        words = np.stack([words & 15, words >> 4], axis=1).ravel()
-    elif fmt == E2M1:
-        words = words >> 2
+    fmt, (size, bit, *element) = registers.format_of(unit, matrix), registers.contents(unit, matrix)
+    memory = np.frombuffer(content, np.uint8, count * size).reshape(count, size)
+    if fmt.bits < 8:
+        bits = np.unpackbits(memory, axis=1, bitorder="little")
+        held = bit[:, None] + np.arange(fmt.bits)
+        words = np.packbits(bits[:, held], axis=2, bitorder="little")[..., 0]
+        assert not np.delete(bits, held.ravel(), axis=1).any(), "padding must be zero"
+    else:
+        words = memory.view(fmt.word_dtype)[:, bit // fmt.bits]
     tiles = np.zeros((count, unit.blocks, *registers.dimensions(unit, matrix)), fmt.word_dtype)
-    tiles[:, *registers.elements(unit, matrix)] = words[: tiles.size].reshape(count, -1)
-    assert not int(tiles.max()) >> fmt.bits
+    tiles[:, *element] = words
+    assert np.array_equal(tiles[:, *element], words), "the copies of an element must be equal"
     return tiles
+
+
+def _packed(unit, d):
+    size, bit, *element = registers.contents(unit, "d")
+    # What holds no element is rubbish.
+    memory = np.full((len(d), size), 0xA5, np.uint8).view(d.dtype)
+    memory[:, bit // unit.d_format.bits] = d[:, *element]
+    return memory.tobytes()

@@ -1,7 +1,7 @@
-"""What each register of each lane holds, from the vendors' side. It shares nothing with layout.h.
+"""What each register of each lane holds, from the vendors' side. It shares nothing with layouts.py.
 
-NVIDIA's figures are those of CUTLASS's CuTe traits, and AMD's those of its matrix instruction calculator
-(CDNA1 to 3) and of its emulator rocjitsu (CDNA4).
+NVIDIA's figures are those of CUTLASS's CuTe traits and of the PTX manual, and AMD's those of its matrix
+instruction calculator (CDNA1 to 3, RDNA) and of its emulator rocjitsu (CDNA4).
 """
 
 import numpy as np
@@ -36,22 +36,94 @@ _NVIDIA = {
 
 
 def lane_count(unit):
-    return 64 if unit.instruction.startswith("v_mfma") else 128 if unit.instruction == "wgmma" else 32
+    if unit.instruction.startswith("v_mfma"):
+        return 64
+    return 128 if unit.instruction.startswith(("wgmma", "tcgen05")) else 32
 
 
-def slot_bits(unit, fmt):
-    return 4 if unit.instruction == "mma.sync.m16n8k64" and fmt.bits == 4 else max(fmt.bits, 8)
+def format_of(unit, matrix):
+    return unit.scaling.format if "scale" in matrix else getattr(unit, f"{matrix}_format")
 
 
 def dimensions(unit, matrix):
     m, n, k = unit.shape
+    if "scale" in matrix:
+        return m if matrix == "scale_a" else n, k // unit.scaling.block
     return {"a": (m, k), "b": (n, k)}.get(matrix, (m, n))
 
 
-def elements(unit, matrix):
-    """The block, row and column of each slot of a tile, lane after lane. B's row is its column."""
+def contents(unit, matrix):
+    """A tile's bytes, and each word's first bit, block, row and column. B's row is its column."""
+    bits = format_of(unit, matrix).bits
+    if unit.instruction.startswith("tcgen05"):
+        size, bit, row, column = _tcgen05(unit, matrix, bits)
+    elif unit.instruction.startswith("v_wmma"):
+        size, bit, row, column = (_rdna3 if unit.arch == "rdna3" else _rdna4)(matrix, bits)
+    elif unit.instruction.endswith("f8f6f4") and matrix not in "cd":
+        size, bit, row, column = _f8f6f4(unit.shape.m, matrix, bits)
+    elif "scale" in matrix:
+        # With both selectors at {0, 0}, a quad's first lane has a row's scales, and its second those 8 below.
+        rows, columns = dimensions(unit, matrix)
+        quad, second, column = _every(8, rows // 8, columns)
+        size, bit, row = 128, 32 * (4 * quad + second) + 8 * column, quad + 8 * second
+    else:
+        slot = 4 if unit.instruction == "mma.sync.m16n8k64" and bits == 4 else max(bits, 8)
+        block, row, column = _slots(unit, matrix, slot)
+        bit = np.arange(len(row)) * slot + (2 if (bits, slot) == (4, 8) else 0)
+        return len(row) * slot // 8, bit, block, row, column
+    return size, bit, 0 * bit, row, column
+
+
+def _every(*sizes):
+    return np.indices(sizes).reshape(len(sizes), -1)
+
+
+def _tcgen05(unit, matrix, bits):
     rows, columns = dimensions(unit, matrix)
-    bits = slot_bits(unit, getattr(unit, f"{matrix}_format"))
+    if matrix in "ab":
+        # Pieces of 16 bytes: ((8, n), 2) : ((1, SBO), LBO), with the strides of tcgen05.h's descriptor.
+        group, half, row, item = _every(rows // 8, 2, 8, columns // 2)
+        return (
+            32 * rows,
+            128 * (row + 16 * group + 8 * half) + item * bits,
+            row + 8 * group,
+            item + half * columns // 2,
+        )
+    if matrix in "cd":
+        warp, thread, column = _every(4, rows // 4, 8)
+        return 128 * 32, 32 * (8 * (32 * warp + thread) + column), warp * rows // 4 + thread, column
+    lane, word, byte = _every(128, -(-rows // 32), columns)
+    row = lane % 32 + 32 * word
+    return 128 * 16, *(x[row < rows] for x in (128 * lane + 32 * word + 8 * byte, row, byte))
+
+
+def _rdna3(matrix, bits):
+    lane, item = _every(32, 16 if matrix in "ab" else 8)
+    if matrix in "ab":
+        return 32 * 32, 256 * lane + bits * item, lane % 16, item
+    return 32 * 32, 256 * lane + 32 * item, 2 * item + lane // 16, lane % 16
+
+
+def _rdna4(matrix, bits):
+    lane, item = _every(32, 8)
+    bit, half = (8 * lane + item) * bits, lane // 16
+    if matrix in "cd":
+        return 32 * bits, bit, 8 * half + item, lane % 16
+    return 32 * bits, bit, lane % 16, 8 * half + item if bits == 8 else 8 * (item // 4) + 4 * half + item % 4
+
+
+def _f8f6f4(rows, matrix, bits):
+    if "scale" in matrix:
+        lane = np.arange(64)
+        return 64 * 4, 32 * lane, lane % rows, lane // rows
+    lane, item = _every(64, 32)
+    k = 32 * (lane // rows) + item if bits < 8 else 16 * (lane // rows + item // 16 * 64 // rows) + item % 16
+    return 64 * 32, 256 * lane + bits * item, lane % rows, k
+
+
+def _slots(unit, matrix, bits):
+    """The block, row and column of each slot of a tile that has no gaps and no copies, lane after lane."""
+    rows, columns = dimensions(unit, matrix)
     slots = np.arange(unit.blocks * rows * columns)
     if unit.instruction == "wmma":
         return 0 * slots, *np.divmod(slots, columns)
@@ -73,11 +145,6 @@ def elements(unit, matrix):
         layout = _NVIDIA[rows, columns, max(32 // bits, 1) if matrix in "ab" else 2]
     column, row = np.divmod(_offset(thread, *layout[:2]) + _offset(item, *layout[2:]), rows)
     return block, row, column
-
-
-def scale_lanes(matrix):
-    """The lane that supplies each row's or column's scales, when both selectors are {0, 0}."""
-    return [4 * (row % 8) + row // 8 for row in range(16)] if matrix == "a" else list(range(0, 32, 4))
 
 
 def _offset(number, sizes, strides):

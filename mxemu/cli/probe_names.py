@@ -1,0 +1,61 @@
+"""The options of `mxemu probe` that choose a chip's units or, without a chip, only formats."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from mxemu.cli.names import format_names
+from mxemu.errors import InputError
+from mxemu.formats import E4M3, FP32, FP64, UE4M3, UE8M0, format_named
+from mxemu.probes.cases import Signature, require_probed
+from mxemu.probes.kits import Chip, Recipe
+from mxemu.probes.protocol import checked_signature
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.lookup import format_pair, unit
+from mxemu.units.record import Scaling, Unit
+
+
+@dataclass(frozen=True)
+class Names:
+    arch: str | None
+    instruction: str | None
+    fmt: str | None
+    acc: str | None
+    k: int | None
+    scale: str | None
+    scale_block: int | None
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether they choose one unit of the chip."""
+        return any(value is not None for name, value in vars(self).items() if name != "arch")
+
+    def unit(self, arch: str) -> Unit:
+        scales: dict[str, Any] = {"scale": self.scale, "scale_block": self.scale_block}
+        formats, accumulator = format_names(self.fmt), format_names(self.acc)
+        chosen = unit(arch, formats, acc=accumulator, instruction=self.instruction, **scales)
+        if self.k not in (None, chosen.shape.k):
+            raise InputError(
+                f"{chosen} has k = {chosen.shape.k}, not {self.k}; --instruction chooses a shape"
+            )
+        return require_probed(chosen)
+
+    def recipe(self, chip: Chip) -> Recipe:
+        if chip.arch not in ARCHITECTURES:
+            raise InputError(f"{chip.arch} has one unit, {chip.recipes[0]}; give no option that chooses one")
+        return chip.recipe_for(self.unit(chip.arch))
+
+    def signature(self) -> Signature:
+        if self.fmt is None or self.instruction is not None:
+            raise click.UsageError("give --arch, or without --instruction just --fmt")
+        a, b = format_pair(format_names(self.fmt))
+        c, d = format_pair(format_names(self.acc) or (FP64 if a == FP64 else FP32))
+        scaling = None
+        if self.scale is not None or self.scale_block is not None:
+            named = format_named(self.scale or UE8M0)
+            scaling = Scaling(
+                UE4M3 if named == E4M3 else named, self.scale_block or (32 if named == UE8M0 else 16)
+            )
+        k = self.k if self.k is not None else 32 if scaling else 16
+        return checked_signature(Signature(a, b, k, c, d, scaling))
