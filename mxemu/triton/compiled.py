@@ -4,20 +4,23 @@ The instruction, the operands' formats and layout, and the folding of `acc += tl
 whole kernel and its launch options. So the compiler is asked, as far as its "ttgir" stage, and not imitated.
 """
 
+import ast
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import create_function_from_signature
 
 from mxemu.formats import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, FP32, FP64, INT8, INT32, Format
 
-Site = tuple[tuple[str, int, int], ...]
-"""A place in a kernel: the file, line and column of a call, and then those of its callers."""
+Site = tuple[tuple[int, int, int], ...]
+"""A call and then its callers, each as the id of a jit function, and a line and column of its source."""
 
 _FORMATS = {
     "f64": FP64,
@@ -68,7 +71,7 @@ class Specialisation:
         self.arguments, types, options = binder(*args, **kwargs)
         self.options, *source = kernel._pack_args(self.backend, kwargs, self.arguments, types, options)
         self.source = ASTSource(kernel, *source)
-        self.key = self.source.hash(), repr(self.options)
+        self.key = id(kernel), self.source.hash(), repr(self.options)
 
     def compile(self) -> Compiled:
         """Raises what Triton would raise on the GPU, short of running out of its resources."""
@@ -78,7 +81,8 @@ class Specialisation:
         stages: dict[str, Any] = {}
         backend.add_stages(stages, options, self.source.language)
         helpers = backend.get_codegen_implementation(options), backend.get_module_map()
-        module = self.source.make_ir(backend.target, options, *helpers, context)
+        with patch.object(CodeGenerator, "call_Function", _call_with_site):
+            module = self.source.make_ir(backend.target, options, *helpers, context)
 
         # The "ttir" stage starts with these passes, of which the last folds.
         unfolded = _dots_from_zero(_after(module, passes.common.add_inliner, passes.common.add_canonicalizer))
@@ -88,6 +92,12 @@ class Specialisation:
         for site, dot in _dots(code):
             lowerings.setdefault(site, []).append(_lowering(dot, code))
         return Compiled(lowerings, folded)
+
+
+def _call_with_site(generator: Any, node: ast.Call, *rest: Any, stock: Any = CodeGenerator.call_Function) -> Any:
+    """Releases differ in the location that they give a call, so it gets one of ours."""
+    generator.builder.set_loc(str(id(generator.jit_fn)), node.lineno, node.col_offset)
+    return stock(generator, node, *rest)
 
 
 def _after(module: Any, *adders: Callable[[Any], None]) -> str:
@@ -102,17 +112,11 @@ def _dots(code: str) -> Iterator[tuple[Site, re.Match[str]]]:
     locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", code, re.MULTILINE))
 
     def site(name: str) -> Site:
-        if place := re.fullmatch(r'"(.*)":(\d+):(\d+)', locations[name]):
-            return ((_unescaped(place[1]), int(place[2]), int(place[3])),)
+        if place := re.fullmatch(r'"(\d+)":(\d+):(\d+)', locations[name]):
+            return ((int(place[1]), int(place[2]), int(place[3])),)
         return tuple(place for inner in re.findall(r"#loc\d*", locations[name]) for place in site(inner))
 
     return ((site(re.findall(r"#loc\d*", dot[3])[-1]), dot) for dot in _DOT.finditer(code))
-
-
-def _unescaped(text: str) -> str:
-    """MLIR writes a byte outside ASCII as a backslash and two hexadecimal digits."""
-    escaped = re.sub(r"\\(\\|[0-9A-F]{2})", lambda m: m[0] if m[1] == "\\" else rf"\x{m[1]}", text)
-    return escaped.encode().decode("unicode_escape").encode("latin-1").decode(errors="surrogateescape")
 
 
 def _dots_from_zero(code: str) -> Counter[Site]:

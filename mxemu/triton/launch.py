@@ -46,7 +46,8 @@ class Launch:
         self.builder = Builder(chip, kernel.options, compiled, self._site, record)
         self.semantic = TritonSemantic(self.builder)
         self.functions: dict[int, FunctionType] = {}
-        self.first_columns: dict[CodeType, int] = {}
+        self.origins: dict[int, tuple[int, int]] = {}
+        """For the id of each function's globals, the id of its jit function and the lines above its def."""
 
     def run(self, grid: tuple[int, ...]) -> None:
         """Run the programs one after another, the first axis slowest."""
@@ -112,8 +113,9 @@ class Launch:
                 "_logical": _logical,
                 **{name: self._global(value) for name, value in function.get_capture_scope().items()},
             }
-            code = _rewritten(function.src, function.file_name, function.def_file_line_number)
-            self.first_columns[code] = function.def_file_col_number
+            above = function.starting_line_number - 1 + len(function.raw_src) - len(function.src.splitlines())
+            code = _rewritten(function.src, function.fn.__code__.co_filename, above)
+            self.origins[id(scope)] = id(function), above
             self.functions[id(function)] = own = FunctionType(code, scope, argdefs=function.fn.__defaults__)
             own.__kwdefaults__ = function.fn.__kwdefaults__
         return self.functions[id(function)]
@@ -132,9 +134,9 @@ class Launch:
         places = []
         frame: Any = sys._getframe()
         while frame:
-            if (first := self.first_columns.get(code := frame.f_code)) is not None:
-                line, _, column, _ = _positions(code)[frame.f_lasti // 2]
-                places.append((code.co_filename, line, first + column))
+            if origin := self.origins.get(id(frame.f_globals)):
+                line, _, column, _ = _positions(frame.f_code)[frame.f_lasti // 2]
+                places.append((origin[0], line - origin[1], column))
             frame = frame.f_back
         return tuple(places)
 
@@ -203,8 +205,8 @@ def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _rewritten(source: str, file: str, line: int) -> CodeType:
-    tree = ast.increment_lineno(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source))), line - 1)
+def _rewritten(source: str, file: str, lines_above: int) -> CodeType:
+    tree = ast.increment_lineno(ast.fix_missing_locations(_Rewriter().visit(ast.parse(source))), lines_above)
     return [code for code in compile(tree, file, "exec").co_consts if isinstance(code, CodeType)][-1]
 
 

@@ -1,4 +1,3 @@
-import importlib.util
 import re
 
 import pytest
@@ -75,17 +74,6 @@ def test_contexts_nest_and_the_driver_names_the_gpu():
         assert triton.runtime.driver.active.get_active_torch_device() == torch.device("cpu")
     assert same_bits(inner, mxemu.gemm(a, b, "fp16", "mi300x"))
     assert same_bits(outer, mxemu.gemm(a, b, "fp16", "a100"))
-
-
-def test_a_kernel_in_a_folder_with_an_accent_is_folded(tmp_path):
-    path = tmp_path / "é \\ k" / "own.py"
-    path.parent.mkdir()
-    path.write_bytes(open(kernels.__file__, "rb").read())  # noqa: SIM115
-    module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("own", path))
-    spec.loader.exec_module(module)
-    a, b = matrices("fp16")
-    with emulate("h100"):
-        assert same_bits(module.matmul(a, b, STYLE="added"), mxemu.gemm(a, b, "fp16", "h100"))
 
 
 def test_refusals(monkeypatch):
