@@ -19,7 +19,7 @@ from mxemu.errors import InputError, InputTypeError, MissingExtraError, import_e
 from mxemu.units.architectures import Architecture, architecture_named
 from mxemu.units.record import Unit
 
-KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+KNOWN_RELEASES = ("3.7", "3.8", "3.9")
 
 # Triton's state is the whole process's.
 _IN_USE = threading.RLock()

@@ -78,6 +78,9 @@ class Launch:
             stack.enter_context(patch.object(JITFunction, "__get__", bind, create=True))
             stack.callback(interpreter._patch_lang(SimpleNamespace(__globals__={0: tl, 1: tl.core})).restore)
             stack.enter_context(patch.object(tl, "range", self._range))
+            # Triton 3.7's interpreter lacks AMD's fp8 types, and fails on the names of dot_scaled's formats.
+            stack.enter_context(patch.object(tl.dtype, "to_ir", lambda dtype, _: dtype))
+            stack.enter_context(patch.object(tl, "dot_scaled", partial(_with_constant_names, tl.dot_scaled)))
             for module in (tl, tl.core):
                 for name in ("reduce", "associative_scan"):
                     stack.enter_context(
@@ -192,6 +195,13 @@ class _Rewriter(interpreter.ASTTransformer):  # type: ignore[misc]
         operands = [ast.Lambda(no_arguments, self.visit(value)) for value in node.values]
         arguments = [ast.Constant(isinstance(node.op, ast.And)), *operands]
         return ast.copy_location(ast.Call(ast.Name("_logical", ast.Load()), arguments, []), node)
+
+
+def _with_constant_names(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def constant(x: Any) -> Any:
+        return tl.constexpr(x) if isinstance(x, str) else x
+
+    return function(*map(constant, args), **{name: constant(x) for name, x in kwargs.items()})
 
 
 def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:

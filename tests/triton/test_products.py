@@ -270,3 +270,27 @@ def test_attention_runs_and_says_what_is_approximate(gpu):
     assert (out - exact).abs().max() < 2**-6
     assert record.emulated.total() == 8
     assert {"exp2", "division"} < record.approximate
+
+
+@triton.jit
+def block_pointer_kernel(A, B, C, M, K):
+    a = tl.make_block_ptr(A, (M, K), (K, 1), (0, 0), (64, 32), (1, 0))
+    b = tl.make_block_ptr(B, (K, 64), (64, 1), (0, 0), (32, 64), (1, 0))
+    acc = tl.zeros((64, 64), tl.float32)
+    for _ in range(0, K, 32):
+        left = tl.load(a, boundary_check=(0, 1), padding_option="zero")
+        acc += tl.dot(left, tl.load(b, boundary_check=(0,), padding_option="zero"))
+        a, b = tl.advance(a, (0, 32)), tl.advance(b, (32, 0))
+    tl.store(tl.make_block_ptr(C, (M, 64), (64, 1), (0, 0), (64, 64), (1, 0)), acc, boundary_check=(0,))
+
+
+def test_block_pointers_run_where_the_compiler_has_them():
+    a, b = matrices("bf16", m=50, k=100)
+    d = torch.empty(50, 64)
+    with emulate("mi300x"):
+        if triton.__version__.startswith("3.9"):
+            with pytest.raises(triton.CompilationError, match="removed"):
+                block_pointer_kernel[(1,)](a, b, d, 50, 100)
+        else:
+            block_pointer_kernel[(1,)](a, b, d, 50, 100)
+            assert same_bits(d, mxemu.gemm(a, b, "bf16", "mi300x"))
