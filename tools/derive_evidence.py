@@ -1,19 +1,21 @@
 """Count the public results per unit into mxemu/units/evidence.json, and per set into the catalogue.
 
-python tools/derive_evidence.py FOLDER
+python tools/derive_evidence.py FOLDER    # the folder that holds hardware/ and more-hardware/
 """
 
 import hashlib
 import json
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from mxemu.files import read_json, write_atomically
 from mxemu.results import read_sets
+from mxemu.results.captures.sets import sets_and_captures
 from mxemu.results.discover import reference_folder
 from mxemu.results.gemm_calls import SUFFIX, GemmCalls
-from mxemu.units.evidence import Counts
+from mxemu.units.evidence import Counts, likeness
 
 EVIDENCE = Path(__file__).parents[1] / "mxemu" / "units" / "evidence.json"
 CATALOGUE = reference_folder() / "catalogue.json"
@@ -21,21 +23,30 @@ CATALOGUE = reference_folder() / "catalogue.json"
 
 def public_sets(folder):
     """text-sample/ repeats results that are among the tiles, so it is left out."""
-    return read_sets([folder / "index.json", folder / "cases.jsonl"])
+    parts = ("hardware", "more-hardware/known", "more-hardware/new")
+    return read_sets([folder / part / name for part in parts for name in ("index.json", "cases.jsonl")])
+
+
+def unit_of(labels):
+    """Results that saturate count for the instruction's one unit, which wraps."""
+    return replace(labels, saturate=False).unit()
 
 
 def evidence(folder):
     parts = defaultdict(list)
-    for results in public_sets(folder):
+    for results in (*public_sets(folder), *sets_and_captures([folder / "more-hardware" / "zen4"], None)):
         labels = results.labels
         if labels.origin == "hardware":
             counts = {
                 labels.evidence: results.count,
                 "devices": (labels.device,),
-                "sources": (labels.source,),
+                "sources": (labels.source.partition(",")[0],),
             }
-            parts[str(labels.unit())].append(Counts(**counts))
-    return json.loads(json.dumps({name: vars(Counts.summed(parts[name])) for name in sorted(parts)}))
+            parts[unit_of(labels)].append(Counts(**counts))
+    counted = {
+        str(unit): likeness(unit) | vars(Counts.summed(parts[unit])) for unit in sorted(parts, key=str)
+    }
+    return json.loads(json.dumps(counted))
 
 
 def _digest(arrays):
@@ -52,13 +63,13 @@ def catalogue_sets(folder):
         labels = results.labels
         about = {
             "device": labels.device,
-            "unit": str(labels.unit()),
+            "unit": str(unit_of(labels)),
             "k": results.k,
             "evidence": labels.evidence,
         }
         digest = _digest(tiles.d for tiles in results.chunks())
         sets[labels.source].append(about | {"results": results.count, "d_sha256": digest})
-    for calls in map(GemmCalls, sorted(folder.glob(f"*{SUFFIX}"))):
+    for calls in map(GemmCalls, sorted(folder.glob(f"*hardware/**/*{SUFFIX}"))):
         outputs = [call.d for call in calls.calls()]
         about = {"device": calls.device, "gemm_calls": calls.count, "outputs": sum(d.size for d in outputs)}
         sets["mmaemu"].append(about | {"d_sha256": _digest(outputs)})

@@ -22,44 +22,42 @@ def sparse_operands(
     `kept[..., M, K / 2]` holds each stored entry's k. Without it the nonzero entries are stored, and then the
     lowest k. A `recorded` result may name one k twice. A dense unit's operands come back as they are.
     """
+    if unit.sparsity is None and kept is None:
+        return dense
+    indices = kept_indices(unit, dense.a, kept, recorded=recorded)
+    stored = (*dense.a.shape[:-1], indices.shape[-1])
+    a, b = _padded(_distinct(dense.a), -1), _padded(_distinct(dense.b, -2), -2)
+    return Operands(
+        a=np.broadcast_to(np.take_along_axis(a, indices, -1), stored),
+        b=np.broadcast_to(b, (*dense.b.shape[:-2], b.shape[-2], dense.b.shape[-1])),
+        scales=dense.scales and dense.scales._replace(block=dense.scales.block // 2),
+        promotion=dense.promotion and dense.promotion._replace(block=dense.promotion.block // 2),
+        kept=np.broadcast_to(indices.astype(np.uint8), stored),
+    )
+
+
+def kept_indices(unit: Unit, a: Array, kept: ArrayLike | None, *, recorded: bool = False) -> Array:
+    """The checked k of a's stored entries, once K is padded. Its other axes broadcast to a's."""
     pattern = unit.sparsity
     if pattern is None:
-        if kept is not None:
-            raise InputError(f"kept is for sparse instructions, and {unit} is dense{_sparse_sibling(unit)}")
-        return dense
-    *rows, k = dense.a.shape
-    a = _padded(_distinct(dense.a), -1)
-    nonzero = _is_nonzero(a, unit.a_format)
+        raise InputError(f"kept is for sparse instructions, and {unit} is dense{_sparse_sibling(unit)}")
+    nonzero = _is_nonzero(_padded(_distinct(a), -1), unit.a_format)
     indices = _default_kept(nonzero, pattern)
     if kept is not None:
-        given = _checked_kept(kept, dense.a.shape, pattern)
+        given = _checked_kept(kept, a.shape, pattern)
         _check_order(given, unit, recorded)
-        shape = np.broadcast_shapes(a.shape[:-1], given.shape[:-1])
+        rows = np.broadcast_shapes(nonzero.shape[:-1], given.shape[:-1])
         # The padding holds only zeros, so it takes the lowest k.
-        tail = indices[..., given.shape[-1] :]
-        indices = np.concatenate([np.broadcast_to(x, (*shape, x.shape[-1])) for x in (given, tail)], -1)
-        a, nonzero = (np.broadcast_to(x, (*shape, x.shape[-1])) for x in (a, nonzero))
+        parts = (given, indices[..., given.shape[-1] :])
+        indices = np.concatenate([np.broadcast_to(x, (*rows, x.shape[-1])) for x in parts], -1)
+        nonzero = np.broadcast_to(nonzero, (*rows, nonzero.shape[-1]))
     _refuse_dropped(nonzero, indices, pattern, given=kept is not None)
-
-    stored = (*rows, indices.shape[-1])
-    b, scales = _padded(_distinct(dense.b, -2), -2), dense.scales
-    return dense._replace(
-        a=np.broadcast_to(np.take_along_axis(a, indices, -1), stored),
-        b=np.broadcast_to(b, (*dense.b.shape[:-2], k + -k % _PERIOD, dense.b.shape[-1])),
-        kept=np.broadcast_to(indices.astype(np.uint8), stored),
-        scales=scales and scales._replace(block=scales.block // 2),
-        promotion=dense.promotion and dense.promotion._replace(block=dense.promotion.block // 2),
-    )
+    return indices
 
 
 def stored_count(k: int, pattern: Sparsity) -> int:
     """How many entries a row of k stores. A last group that is cut short stores as many as a whole one."""
     return -(-k // (pattern.of * pattern.run)) * pattern.keeps * pattern.run
-
-
-def default_kept(a: Array, fmt: Format, pattern: Sparsity) -> Array:
-    """The k that a[..., K], given as words, stores when nobody says."""
-    return _default_kept(_is_nonzero(_padded(a, -1), fmt), pattern)[..., : stored_count(a.shape[-1], pattern)]
 
 
 def _distinct(x: Array, k_axis: int = -1) -> Array:

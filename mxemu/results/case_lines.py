@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from mxemu.errors import FileFormatError, InputError, blaming
+from mxemu.formats import INT32
 from mxemu.matrices.text import Line, Lines, Place, batches
 from mxemu.results.entries import entry, json_line, published_labels
-from mxemu.results.record import ANY_ZERO, Labels, ResultSet, Tiles
+from mxemu.results.record import ANY_ZERO, MAX_K, Labels, ResultSet, Tiles
 from mxemu.results.rows import parse_arrays
 
 
@@ -35,8 +36,10 @@ class _Cases:
 
     def _tiles(self, batch: list[Line]) -> Tiles:
         cases = [json_line(self.path, line) for line in batch]
+        lengths = self.labels.lengths(self.k)
         fields = {
-            name: [text for case in cases for text in _fields(case, name)] for name in self.labels.formats
+            name: [text for case in cases for text in _padded(case, name, length)]
+            for name, length in lengths.items()
         }
         words = parse_arrays(self.path, batch, fields, self.labels.formats, "hex")
         zeros = np.array([ANY_ZERO * bool(case.get("zero_sign_unknown")) for case in cases], np.uint8)
@@ -71,20 +74,33 @@ def read_cases(path: Path) -> list[ResultSet]:
 
 
 def _fields(case: dict[str, Any], name: str) -> list[str]:
+    if name == "kept":
+        if not all(type(k) is int and 0 <= k < MAX_K for k in entry(case, name, list)):
+            raise InputError('"kept" must hold the k of each stored entry, as integers from 0 up')
+        return [INT32.hex(k) for k in case[name]]
     texts = [entry(case, name, str)] if name in ("c", "d") else entry(case, name, list)
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f'"{name}" must hold words as text, such as "0x3c00"')
     return texts
 
 
+def _padded(case: dict[str, Any], name: str, length: int) -> list[str]:
+    """A sparse case may leave out the zeros at the end of a and b. Any scale does for those."""
+    texts = _fields(case, name)
+    return texts + [texts[-1] if name.startswith("scale") else "0x0"] * (length - len(texts))
+
+
 def _labels_and_k(case: dict[str, Any]) -> tuple[Labels, int]:
     k, scales = len(_fields(case, "a")), len(entry(case, "scale_a", list, []))
     if scales and not case.get("scale_fmt"):
         raise InputError('it has scales and no "scale_fmt"')
-    fitting = 32 if -(-k // 32) == scales and (k > 16 or case.get("scale_fmt") != "ue4m3") else 16
+    usual = (16 if case.get("scale_fmt") == "ue4m3" else 32) * (2 if case.get("kept") else 1)
+    fitting = next((block for block in (usual, 32, 16) if -(-k // block) == scales), usual)
     labels = published_labels(case, entry(case, "scale_block", int, fitting))
     entry(case, "zero_sign_unknown", bool, False)
-    for name, length in labels.lengths(k).items():
-        if len(_fields(case, name)) != length:
-            raise InputError(f'"a" has {k} words, so "{name}" needs {length}, not {len(case[name])}')
-    return labels, k
+    whole = max(k, 2 * len(_fields(case, "kept"))) if labels.sparse and k else k
+    for name, length in labels.lengths(whole).items():
+        given = length if name == "kept" else labels.lengths(k)[name]
+        if len(_fields(case, name)) not in (given, length):
+            raise InputError(f'"a" has {k} words, so "{name}" needs {given}, not {len(case[name])}')
+    return labels, whole

@@ -51,6 +51,8 @@ def published_labels(entries: Mapping[str, Any], scale_block: int) -> Labels:
         c_format=format_named(entry(entries, "c_fmt", str)),
         d_format=format_named(entry(entries, "d_fmt", str)),
         scaling=Scaling(format_named(scale), scale_block) if scale else None,
+        sparse=entries.get("kept") is not None,
+        saturate=entry(entries, "saturate", bool, False),
         origin=origin,
         evidence=entry(entries, "evidence", str, "raw") if origin == "hardware" else None,
         source=entry(entries, "source", str, ""),

@@ -22,7 +22,8 @@ from mxemu.units.record import Unit
 
 SUFFIX = "-gemm.jsonl"
 
-_TILE = 64
+# The lines give what the library chose for each call. The rest of the schedule goes with the architecture.
+_SPLIT_PRESETS = {"ada": "ada-fp8-split", "hopper": "hopper-fp8-split"}
 _PROMOTION = 128
 
 
@@ -85,13 +86,7 @@ class GemmCalls:
             or not d.size
         ):
             raise InputError(f"a{list(a.shape)}, b{list(b.shape)} and d{list(d.shape)} do not make a product")
-        plan = Plan(
-            splits=entry(entries, "splits", int),
-            merge=entry(entries, "merge", str),
-            tile=_TILE,
-            assign="interleaved",
-            promote_every=_PROMOTION if entry(entries, "promote", bool) else None,
-        )
+        arch = architecture_named(self.device).name
         scales = {
             name: parse_words([entry(entries, name, str)], FP32, "hex").view(np.float32)[0]
             for name in ("scale_a", "scale_b", "scale_out")
@@ -99,10 +94,19 @@ class GemmCalls:
         }
         labels = Labels(
             device=self.device,
-            arch=architecture_named(self.device).name,
+            arch=arch,
             instruction="",
             a_format=formats[0],
             b_format=formats[1],
             origin="hardware",
         )
-        return Call(line, labels, a, b, d, formats[2], plan, scales)
+        return Call(line, labels, a, b, d, formats[2], _plan(entries, arch), scales)
+
+
+def _plan(entries: dict[str, Any], arch: str) -> Plan:
+    splits, merge = entry(entries, "splits", int), entry(entries, "merge", str)
+    preset = entry(entries, "preset", str, _SPLIT_PRESETS.get(arch, "plain" if splits == 1 else ""))
+    if not preset:
+        raise InputError(f'how the library splits K on {arch} is not measured; name its schedule as "preset"')
+    promotion = _PROMOTION if entry(entries, "promote", bool) else None
+    return Plan.preset(preset, splits=splits, merge=merge, promote_every=promotion)

@@ -14,7 +14,7 @@ from mxemu.results.record import Labels, ResultSet
 from mxemu.results.rows import Rows, format_rows
 from mxemu.units.record import Scaling
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".dump"
 MAX_SETS = 100_000
 
@@ -24,6 +24,8 @@ _ENTRIES = (
     "instruction",
     "formats",
     "scaling",
+    "sparse",
+    "saturate",
     "origin",
     "evidence",
     "source",
@@ -36,13 +38,20 @@ def write_dump(path: PathLike, sets: Iterable[ResultSet]) -> None:
     """Write sets of results as one dump, replacing `path` atomically."""
     with atomic_writer(path) as stream:
         for results in sets:
-            stream.write(json.dumps(envelope("dump", VERSION, _header(results))).encode() + b"\n")
+            stream.write(
+                json.dumps(envelope("dump", _version(results.labels), _header(results))).encode() + b"\n"
+            )
             written = 0
             for tiles in results.chunks():
                 stream.write(format_rows(tiles, results.labels))
                 written += tiles.d.size
             if written != results.count:
                 raise InputError(f"{results.name} has {written} results, not the {results.count} it counts")
+
+
+def _version(labels: Labels) -> int:
+    """The oldest that holds the set, so that older readers take what they can."""
+    return 2 if labels.sparse or labels.d_format.is_integer else 1
 
 
 def _header(results: ResultSet) -> dict[str, Any]:
@@ -55,6 +64,8 @@ def _header(results: ResultSet) -> dict[str, Any]:
         "instruction": labels.instruction,
         "formats": {name: labels.formats[name].name for name in "abcd"},
         "scaling": labels.scaling and {"format": labels.scaling.format.name, "block": labels.scaling.block},
+        "sparse": labels.sparse or None,
+        "saturate": labels.saturate or None,
         "origin": labels.origin,
         "evidence": labels.evidence,
         "source": labels.source or None,
@@ -115,6 +126,8 @@ def _labels(header: dict[str, Any]) -> Labels:
         scaling=Scaling(format_named(entry(scaling, "format", str)), entry(scaling, "block", int))
         if scaling
         else None,
+        sparse=entry(header, "sparse", bool, False),
+        saturate=entry(header, "saturate", bool, False),
         origin=entry(header, "origin", str),
         evidence=entry(header, "evidence", str, "") or None,
         source=entry(header, "source", str, ""),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mxemu.errors import FileFormatError, InputError, unknown_name
-from mxemu.formats import FP32, Array, Format
+from mxemu.formats import FP32, INT32, Array, Format
 from mxemu.matrices.words import ANY_NAN, ANY_ZERO
 from mxemu.units.lookup import unit
 from mxemu.units.record import Scaling, Unit
@@ -29,6 +29,10 @@ class Labels:
     c_format: Format = FP32
     d_format: Format = FP32
     scaling: Scaling | None = None
+    sparse: bool = False
+    """Whether each result lists the k that its a stored. a and b are dense all the same."""
+    saturate: bool = False
+    """Whether an integer instruction clamped its sums."""
     origin: str | None
     """None where the file does not say."""
     evidence: str | None = None
@@ -45,25 +49,38 @@ class Labels:
             raise unknown_name("kind of evidence", self.evidence, EVIDENCE_KINDS)
         if self.evidence and self.origin != "hardware":
             raise InputError(f"only results from hardware can be {self.evidence!r} evidence")
-        if self.scaling and repr(self.scaling.block) not in ("16", "32"):
-            raise InputError(f"a scale block is 16 or 32, not {self.scaling.block!r}")
+        if self.scaling and repr(self.scaling.block) not in ("16", "32", "64"):
+            raise InputError(f"a scale block is 16, 32 or 64, not {self.scaling.block!r}")
+        if self.saturate and not self.d_format.is_integer:
+            raise InputError(f"only integer results saturate, and these are {self.d_format}")
 
     @classmethod
     def of(cls, chosen: Unit, **others: Any) -> "Labels":
         """A unit's architecture, instruction and formats, with the device, origin and so on as given."""
         names = ("arch", "instruction", "a_format", "b_format", "c_format", "d_format", "scaling")
-        return cls(**{name: getattr(chosen, name) for name in names} | others)
+        switches = {"sparse": chosen.sparsity is not None, "saturate": _saturates(chosen)}
+        return cls(**{name: getattr(chosen, name) for name in names} | switches | others)
 
     @property
     def formats(self) -> dict[str, Format]:
         """The format of each array of `Tiles`, in the order of a row of text."""
         scales = dict.fromkeys(("scale_a", "scale_b"), self.scaling.format) if self.scaling else {}
-        return {"a": self.a_format, "b": self.b_format, **scales, "c": self.c_format, "d": self.d_format}
+        kept = {"kept": INT32} if self.sparse else {}
+        return {
+            "a": self.a_format,
+            "b": self.b_format,
+            **kept,
+            **scales,
+            "c": self.c_format,
+            "d": self.d_format,
+        }
 
     def lengths(self, k: int) -> dict[str, int]:
         """How many words of each array one dot product of length k has."""
         blocks = -(-k // self.scaling.block) if self.scaling else 0
-        return {name: {"a": k, "b": k, "c": 1, "d": 1}.get(name, blocks) for name in self.formats}
+        return {
+            name: {"a": k, "b": k, "kept": k // 2, "c": 1, "d": 1}.get(name, blocks) for name in self.formats
+        }
 
     def unit(self) -> Unit:
         """The catalogue's unit for these results."""
@@ -80,10 +97,20 @@ class Labels:
         """Another chip's or instruction's unit for the same formats."""
         scale, block = self.scaling or (None, None)
         inputs, acc = (self.a_format, self.b_format), (self.c_format, self.d_format)
+        if instruction is None and self.sparse and not isinstance(arch, Unit):
+            instruction = "sparse"
         chosen = unit(arch, inputs, acc=acc, instruction=instruction, scale=scale, scale_block=block)
         if chosen.scaling != self.scaling:
             raise InputError(f"{chosen} needs block scales, and these results have none")
-        return chosen
+        if self.sparse and not chosen.sparsity:
+            raise InputError(f"{chosen} is dense, and these results are sparse")
+        # A unit that the user gave is checked as it is.
+        return chosen.replace(overflow="saturate") if self.saturate and not isinstance(arch, Unit) else chosen
+
+
+def _saturates(chosen: Unit) -> bool:
+    rounding = chosen.datapath.root.round
+    return chosen.d_format.is_integer and rounding is not None and rounding.over == "saturate"
 
 
 class Tiles(NamedTuple):
@@ -99,6 +126,7 @@ class Tiles(NamedTuple):
     """ANY_NAN and ANY_ZERO for each d, where its source did not record every bit."""
     lines: Array | None = None
     """The line of text that each tile came from."""
+    kept: Array | None = None  # [T, M, K / 2]
 
     @classmethod
     def from_dots(cls, words: Mapping[str, Array], lines: Array | None = None) -> "Tiles":
@@ -148,3 +176,5 @@ class ResultSet:
             raise FileFormatError(f"{self.name}: the set is empty, so there is nothing to check")
         if not 1 <= self.k <= MAX_K:
             raise FileFormatError(f"{self.name}: K must be from 1 to {MAX_K:,}, not {self.k:,}")
+        if self.labels.sparse and self.k % 2:
+            raise FileFormatError(f"{self.name}: a sparse a stores half of its k, and K is {self.k:,}")

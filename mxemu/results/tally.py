@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mxemu.errors import InputError
 from mxemu.formats import Array, Format
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands, Scales
+from mxemu.ops.sparse import sparse_operands
 from mxemu.results.gemm_calls import Call
 from mxemu.results.record import Labels, Tiles
 from mxemu.units.record import Unit
@@ -56,11 +58,25 @@ def emulate_tiles(unit: Unit, tiles: Tiles) -> Array:
     scales = None
     if unit.scaling and tiles.scale_a is not None and tiles.scale_b is not None:
         scales = Scales(tiles.scale_a, tiles.scale_b, unit.scaling.block)
-    return multiply(unit, Operands(tiles.a, tiles.b, scales), tiles.c, threads=1)
+    operands = sparse_operands(unit, Operands(tiles.a, tiles.b, scales), tiles.kept, recorded=True)
+    return multiply(unit, operands, tiles.c, threads=1)
+
+
+def _faulty_line(unit: Unit, tiles: Tiles, error: InputError) -> InputError:
+    """The error again, for the first line that causes it."""
+    for t, line in enumerate(() if tiles.lines is None else tiles.lines):
+        try:
+            emulate_tiles(unit, Tiles._make(None if x is None else x[t : t + 1] for x in tiles))
+        except InputError as own:
+            return InputError(f"line {line}: {own}")
+    return error
 
 
 def check_tiles(unit: Unit, tiles: Tiles, start: int, show: int) -> Tally:
-    words = emulate_tiles(unit, tiles)
+    try:
+        words = emulate_tiles(unit, tiles)
+    except InputError as error:
+        raise _faulty_line(unit, tiles, error) from None
     wrong = np.flatnonzero(tiles.mismatches(words, unit.d_format))
     first = []
     for index in wrong[:show]:
@@ -69,6 +85,8 @@ def check_tiles(unit: Unit, tiles: Tiles, start: int, show: int) -> Tally:
             "a": hex_words(tiles.a[t, i], unit.a_format),
             "b": hex_words(tiles.b[t, :, j], unit.b_format),
         }
+        if tiles.kept is not None:
+            inputs["kept"] = list(map(str, tiles.kept[t, i]))
         if unit.scaling and tiles.scale_a is not None and tiles.scale_b is not None:
             inputs["scale_a"] = hex_words(tiles.scale_a[t, i], unit.scaling.format)
             inputs["scale_b"] = hex_words(tiles.scale_b[t, :, j], unit.scaling.format)

@@ -3,11 +3,13 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.files import read_json
+from mxemu.formats import Array, Format
 from mxemu.matrices.npy import Archive, StoredArray
 from mxemu.matrices.words import checked_words
 from mxemu.results.entries import entry, published_labels
@@ -44,6 +46,7 @@ def read_index(path: Path, only: Path | None = None) -> list[ResultSet]:
 
 def read_tiles(path: Path, labels: Labels, digest: str = "") -> ResultSet:
     with Archive(path) as archive, blaming(path):
+        labels = replace(labels, sparse="kept" in archive.names)
         t, m, n, k = _sizes({name: archive.open(name) for name in labels.formats}, labels)
     return ResultSet(
         str(path), labels, k, t * m * n, partial(_chunks, path.absolute(), labels, digest), "tiles"
@@ -66,6 +69,7 @@ def _sizes(arrays: dict[str, StoredArray], labels: Labels) -> tuple[int, int, in
             return t, m, n, k
     found = ", ".join(f"{name}{list(shape)}" for name, shape in shapes.items())
     scales = ", scale_a[T, M, K / block], scale_b[T, K / block, N]" * bool(labels.scaling)
+    scales += ", kept[T, M, K / 2]" * labels.sparse
     raise InputError(f"it holds {found}, not a[T, M, K], b[T, K, N], c[T, M, N], d[T, M, N]{scales}")
 
 
@@ -77,13 +81,18 @@ def _chunks(path: Path, labels: Labels, digest: str) -> Iterator[Tiles]:
         step = max(_CHUNK_PRODUCTS // (m * n * k), 1)
         for start in range(0, t, step):
             words = {
-                name: checked_words(arrays[name].read_rows(min(step, t - start)), fmt, name)
+                name: _words(arrays[name].read_rows(min(step, t - start)), fmt, name)
                 for name, fmt in labels.formats.items()
             }
             seen.update(words["d"].astype(words["d"].dtype.newbyteorder("<")).tobytes())
             yield Tiles(**words)
     if digest and seen.hexdigest() != digest.lower():
         raise AlteredResults(f"{path}: d does not have the SHA-256 that its index gives, so it was altered")
+
+
+def _words(array: Array, fmt: Format, name: str) -> Array:
+    """kept holds plain indices, which are checked against the unit's pattern when they are used."""
+    return array if name == "kept" else checked_words(array, fmt, name)
 
 
 class AlteredResults(FileFormatError):

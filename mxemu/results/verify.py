@@ -62,6 +62,7 @@ class Outcome:
 
 class _Task(NamedTuple):
     number: int
+    name: str
     weight: int
     check: Callable[[], Tally]
 
@@ -85,7 +86,7 @@ def verify(
         raise InputError(f"{outcomes[0].source.name}: {outcomes[0].skipped}")
     done, total = 0, sum(_weight(outcome.source) for outcome in outcomes if not outcome.skipped)
     tasks = (
-        _Task(number, *check)
+        _Task(number, outcome.source.name, *check)
         for number, outcome in enumerate(outcomes)
         if not outcome.skipped
         for check in _checks(outcome, model or Model(), show)
@@ -143,4 +144,5 @@ def _checks(outcome: Outcome, model: Model, show: int) -> Iterator[Check]:
 
 
 def _run(task: _Task) -> Tally:
-    return task.check()
+    with blaming(task.name):
+        return task.check()

@@ -1,22 +1,21 @@
 """What stands behind each unit. tools/derive_evidence.py counts it from the data into evidence.json."""
 
 import json
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING, Self
+from typing import NamedTuple, Self
 
-from mxemu.units.evidence_questions import open_questions
-
-if TYPE_CHECKING:
-    from mxemu.units.record import Unit
+from mxemu.units.evidence_questions import GUESS, Catalogued, open_questions
 
 KINDS = {
     "raw": "bits captured from a GPU",
     "stated": "values that their source attributes to a GPU",
     "paper": "vectors rebuilt from a paper's description",
     "inferred": "no result for this very unit",
+    "defined": "a definition, and no chip",
 }
 
 
@@ -69,13 +68,18 @@ class Evidence(Counts):
     """Results for the same architecture and rule with other formats or scales."""
     open_questions: tuple[str, ...] = ()
 
+    @property
+    def is_guess(self) -> bool:
+        """Whether nothing but the likeness to another instruction speaks for the unit's rule."""
+        return any(question.startswith(GUESS) for question in self.open_questions)
+
     def __bool__(self) -> bool:
         return self.kind is not None
 
     def __str__(self) -> str:
-        if not self:
+        if self.kind is None:
             return "none: a custom unit"
-        own = f"{super().__str__()} ({', '.join(self.devices)})" if self.total else KINDS["inferred"]
+        own = f"{super().__str__()} ({', '.join(self.devices)})" if self.total else KINDS[self.kind]
         lines = [f"{self.kind}: {own}"]
         if self.other_instructions:
             lines.append(f"same rule, other instructions: {self.other_instructions}")
@@ -84,33 +88,51 @@ class Evidence(Counts):
         return "\n".join([*lines, *(f"open: {question}" for question in self.open_questions)])
 
 
+class _Measured(NamedTuple):
+    arch: str
+    formats: str
+    rule: str
+    counts: Counts
+
+
+def likeness(unit: Catalogued) -> dict[str, str]:
+    """What evidence.json keeps of a unit, so that its relatives are found without the vendors' tables."""
+    rule = repr((unit.rule.family, sorted(unit.rule.parameters().items())))
+    formats = unit.formats_label + (f", {unit.scaling}" if unit.scaling else "")
+    return {"arch": unit.arch, "formats": formats, "rule": f"{zlib.crc32(rule.encode()):08x}"}
+
+
 @cache
-def _counts() -> dict[str, Counts]:
+def _measured() -> dict[str, _Measured]:
     stored = json.loads(files("mxemu.units").joinpath("evidence.json").read_bytes())
     return {
-        name: Counts(**entry | {"devices": tuple(entry["devices"]), "sources": tuple(entry["sources"])})
+        name: _Measured(
+            entry.pop("arch"),
+            entry.pop("formats"),
+            entry.pop("rule"),
+            Counts(**entry | {"devices": tuple(entry["devices"]), "sources": tuple(entry["sources"])}),
+        )
         for name, entry in stored.items()
     }
 
 
-def counts_of(units: Iterable["Unit"]) -> Counts:
-    return Counts.summed(_counts().get(str(unit), Counts()) for unit in units)
+def counts_of(units: Iterable[Catalogued]) -> Counts:
+    return Counts.summed(_measured()[name].counts for name in map(str, units) if name in _measured())
 
 
-def evidence_of(unit: "Unit") -> Evidence:
-    # The catalogue is made of units, so it cannot be imported before they are defined.
-    from mxemu.units.architectures import ARCHITECTURES
-
-    catalogue = ARCHITECTURES[unit.arch].units if unit.arch in ARCHITECTURES else ()
-    if unit not in catalogue:
+def evidence_of(unit: Catalogued) -> Evidence:
+    arch, formats, rule = likeness(unit).values()
+    own = _measured().get(str(unit))
+    if unit.custom or (own and own.rule != rule):
         return Evidence()
-    own = counts_of([unit])
-    same_rule = [other for other in catalogue if other.rule == unit.rule and other != unit]
-    formats = unit.formats_label, unit.scaling
+    if arch == "ieee":
+        return Evidence(kind="defined")
+    counts = own.counts if own else Counts()
+    same_rule = [x for x in _measured().values() if (x.arch, x.rule) == (arch, rule) and x is not own]
     return Evidence(
-        **vars(own),
-        kind=own.best_kind,
-        other_instructions=counts_of(u for u in same_rule if (u.formats_label, u.scaling) == formats),
-        other_formats=counts_of(u for u in same_rule if (u.formats_label, u.scaling) != formats),
+        **vars(counts),
+        kind=counts.best_kind,
+        other_instructions=Counts.summed(x.counts for x in same_rule if x.formats == formats),
+        other_formats=Counts.summed(x.counts for x in same_rule if x.formats != formats),
         open_questions=open_questions(unit),
     )
