@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable
 
+from mxemu.formats import FormatsLike
 from mxemu.units.lookup import chip_or_unit
 from mxemu.units.record import Unit
 
 
-def format_names(text: str | None) -> str | list[str] | None:
+def format_names(text: str | None) -> FormatsLike | None:
     """One format's name, or the two of "e4m3,e5m2"."""
-    return text.split(",") if text and "," in text else text
+    return [*text.split(",")] if text and "," in text else text
 
 
 def arch_or_unit(text: str) -> str | Unit:

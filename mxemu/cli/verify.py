@@ -30,7 +30,7 @@ from mxemu.units.lookup import unit
 @click.option("--fmt", metavar="FORMAT[,FORMAT]", help="For files without labels: the format of a and b.")
 @click.option("--acc", metavar="FORMAT[,FORMAT]", help="For files without labels: the format of c and d.")
 @click.option("--scale", metavar="FORMAT", help="For files without labels: the block scales' format.")
-@click.option("--scale-block", type=int, metavar="16|32", help="For files without labels: the k per scale.")
+@click.option("--scale-block", type=int, metavar="K", help="For files without labels: the k per scale.")
 @click.option(
     "--notation",
     type=click.Choice(NOTATIONS),
@@ -44,6 +44,7 @@ from mxemu.units.lookup import unit
     metavar="N",
     help="Mismatches to show per set.  [default: 3]",
 )
+@click.option("--sets", "every_set", is_flag=True, help="Show every set, however many there are.")
 @scheduler_options
 @json_option
 def command(
@@ -52,6 +53,7 @@ def command(
     instruction: str | None,
     notation: str,
     show: int,
+    every_set: bool,
     scheduler: str | None,
     workers: int | None,
     as_json: bool,
@@ -77,7 +79,7 @@ def command(
     if as_json:
         print_json(report)
     else:
-        print_report(report)
+        print_report(report, every_set=every_set)
     raise SystemExit(0 if report["ok"] else 1)
 
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
-import click
-
-from mxemu.cli.output import plain, print_table
+from mxemu.cli.list_report import say
+from mxemu.cli.output import print_table
 from mxemu.errors import InputError
 from mxemu.results.gemm_calls import GemmCalls
 from mxemu.results.verify import Outcome
@@ -17,6 +16,7 @@ from mxemu.units.architectures import architecture_named
 
 _SHOWN_WORDS = 64
 _SHOWN_SETS = 10
+_FEW_SETS = 8
 
 
 def build_report(outcomes: Sequence[Outcome]) -> dict[str, Any]:
@@ -66,34 +66,51 @@ def _vendor(arch: str) -> str | None:
         return None
 
 
-def print_report(report: dict[str, Any]) -> None:
-    _print_sets(report)
-    click.echo(plain("\n".join([*_mismatch_lines(report), "", *_summary(report)])))
-
-
-def _print_sets(report: dict[str, Any]) -> None:
+def print_report(report: dict[str, Any], *, every_set: bool = False) -> None:
     entries = [*report["sets"], *report["gemms"]]
+    if every_set or len(entries) <= _FEW_SETS:
+        _print_sets(entries)
+    else:
+        _print_devices(entries)
+    for line in (*_mismatch_lines(report), "", *_summary(report)):
+        say(line, " " * 8)
+
+
+def _print_sets(entries: list[dict[str, Any]]) -> None:
     folders = [entry["name"].split(os.sep)[:-1] for entry in entries]
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
+    for entry in entries:
+        about = ", ".join(filter(None, (entry["device"], _kind(entry))))
+        say(f"{entry['name'].split(os.sep, shared)[-1]}{f' ({about})' * bool(about)}: {_score(entry)}", "  ")
+        say(f"  against {entry.get('unit', 'the schedules of a library')}", " " * 4)
+
+
+def _print_devices(entries: list[dict[str, Any]]) -> None:
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for entry in entries:
+        groups.setdefault((entry["device"], _kind(entry)), []).append(entry)
     rows = [
         (
-            entry["name"].split(os.sep, shared)[-1],
-            entry["device"],
-            entry.get("unit", "library GEMM calls"),
-            entry.get("evidence") or entry.get("origin") or "",
-            f"{entry['results']:,}",
-            f"{'at least ' * entry['at_least']}{entry['mismatches']:,}",
+            *key,
+            len(sets),
+            f"{sum(entry['results'] for entry in sets):,}",
+            f"{'at least ' * any(x['at_least'] for x in sets)}{sum(x['mismatches'] for x in sets):,}",
         )
-        for entry in entries
+        for key, sets in sorted(groups.items())
     ]
-    headers = ("set", "device", "checked against", "kind", "results", "mismatches")
-    print_table(headers, rows, right=headers[-2:])
+    headers = ("device", "kind", "sets", "results", "mismatches")
+    print_table(headers, rows, right=headers[-3:])
+    say("--sets shows each set, and the unit that it was checked against.")
+
+
+def _kind(entry: dict[str, Any]) -> str:
+    return "GEMMs" if "calls" in entry else entry["evidence"] or entry["origin"] or ""
 
 
 def _mismatch_lines(report: dict[str, Any]) -> Iterator[str]:
     failed = [entry for entry in (*report["sets"], *report["gemms"]) if entry["first_mismatches"]]
     for entry in failed[:_SHOWN_SETS]:
-        yield f"\nFirst mismatches in {entry['name']}:"
+        yield from ("", f"First mismatches in {entry['name']}:")
         if entry.get("altered"):
             yield "  (its results do not have the SHA-256 that the index gives, so they were altered)"
         for mismatch in entry["first_mismatches"]:
@@ -102,7 +119,8 @@ def _mismatch_lines(report: dict[str, Any]) -> Iterator[str]:
             for name, words in mismatch["inputs"].items():
                 yield f"    {name} = {' '.join(words[:_SHOWN_WORDS])}{' ...' * (len(words) > _SHOWN_WORDS)}"
     if len(failed) > _SHOWN_SETS:
-        yield f"\n--json has the first mismatches of the other {_counted(len(failed) - _SHOWN_SETS, 'set')}."
+        yield ""
+        yield f"--json has the first mismatches of the other {_counted(len(failed) - _SHOWN_SETS, 'set')}."
 
 
 def _summary(report: dict[str, Any]) -> Iterator[str]:

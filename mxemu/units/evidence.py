@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from mxemu.units.evidence_questions import GUESS, Catalogued, open_questions
 
 KINDS = {
-    "raw": "bits captured from a GPU",
+    "raw": "bits captured from a chip",
     "stated": "values that their source attributes to a GPU",
     "paper": "vectors rebuilt from a paper's description",
     "inferred": "no result for this very unit",
