@@ -35,6 +35,11 @@ def helper(function: Function) -> Function:
     return cast(Function, register_jitable(**_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A helper for an inner loop, where passing its arrays would cost more than its work."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
 def kernel(function: Function) -> Function:
     """Compile an entry point that releases the GIL, cached on disk where that can be written."""
     # Numba notices edits only in the function's own file. It names cache files after the function,

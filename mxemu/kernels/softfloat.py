@@ -97,20 +97,19 @@ def word_of(negative: int, magnitude: int, fmt: Record) -> int:
 @helper
 def shift_right(negative: int, significand: int, shift: int, mode: int) -> int:
     """The magnitude of a value over 2^shift, rounded to an integer. A negative shift is exact."""
-    if shift <= 0:
-        return significand << -shift
-    shift = min(shift, 63)
+    # No branch depends on the data: a processor could not predict it.
+    significand, shift = significand << max(-shift, 0), min(max(shift, 0), 63)
     kept = significand >> shift
     if mode == RZ:
         return kept
-    lost, half = significand - (kept << shift), 1 << (shift - 1)
+    lost, half = significand - (kept << shift), 1 << max(shift - 1, 0)
     if mode == RNE:
         return kept + (lost + (kept & 1) > half)
     if mode == RNA:
         return kept + (lost >= half)
     if mode == ODD:
         return kept | (lost != 0)
-    return kept + (lost != 0 and (mode == RD) == (negative != 0))
+    return kept + ((lost != 0) & ((mode == RD) == (negative != 0)))
 
 
 @helper

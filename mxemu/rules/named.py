@@ -138,9 +138,11 @@ class LateAddRule(FloatRule):
 
     def datapath(self, result: Format) -> Datapath:
         cut = self.merge_rounding
-        groups = (Sum(group, Align(self.align_bits, self.align_rounding)) for group in _groups(self) if group)
+        groups = [Sum(group, Align(self.align_bits, self.align_rounding)) for group in _groups(self) if group]
+        nothing_to_merge = len(groups) == 1 and self.group_bits >= self.align_bits
+        products = groups[0] if nothing_to_merge else Sum(tuple(groups), Align(self.group_bits, cut))
         total = Sum(
-            (Sum(tuple(groups), Align(self.group_bits, cut)), Addend(bits=self.c_bits, drop=self.c_cutoff)),
+            (products, Addend(bits=self.c_bits, drop=self.c_cutoff)),
             Align(self.sum_bits, cut, self.exponent_floor),
             Round(cut, bits=self.normalised_bits, over="none", zero="exact-plus"),
         )

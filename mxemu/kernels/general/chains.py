@@ -25,7 +25,7 @@ from mxemu.kernels.general.table import (
     C,
     D,
 )
-from mxemu.kernels.jit import helper, kernel
+from mxemu.kernels.jit import helper, inlined, kernel
 from mxemu.kernels.softfloat import (
     INFINITE,
     NAN,
@@ -40,14 +40,17 @@ from mxemu.kernels.softfloat import (
 )
 from mxemu.rules.datapath import MAX_STEP
 
-FACTOR = np.dtype(
-    [("significand", np.int64), *((name, np.int16) for name in ("flags", "lsb", "binade", "scale_exponent"))]
-)
-"""A scaled a or b, before any flush. `binade` is that of the value without its scale. All zeros are +0."""
+_SMALL = ("flags", "lsb", "binade", "scale_exponent", "exponent")
+FACTOR = np.dtype([("significand", np.int64), *((name, np.int16) for name in _SMALL)], align=True)
+"""A scaled a or b, before any flush. `binade` is that of the value without its scale; `exponent` is e(value)
+plus the scale's. A factor of all zeros is +0."""
 
 # A NaN holds its payload as its significand, shifted to fp64's width.
 _FP64_BITS = 52
 _QUIET = 1 << _FP64_BITS - 1
+
+# An unsigned index spares the test for a negative one.
+_ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
 class Scratch(NamedTuple):
@@ -60,7 +63,7 @@ class Scratch(NamedTuple):
 
 def new_scratch() -> Scratch:
     depth = 2 * (MAX_STEP + 1)
-    return Scratch(np.empty(depth, TERM), np.empty(depth, np.int64), np.empty(LIMBS, np.int64))
+    return Scratch(np.empty(depth, TERM), np.empty(depth, np.uint64), np.empty(LIMBS, np.int64))
 
 
 @kernel
@@ -80,6 +83,7 @@ def decode_factors(
                 significand, lsb = significand * scale[1], lsb + scale[2]
                 factor.scale_exponent = max(binade(scale[1], scale[2]), formats[SCALE].emin)
             factor.flags, factor.significand, factor.lsb = flags, significand, lsb
+            factor.exponent = max(factor.binade, fmt.emin) + factor.scale_exponent
 
 
 @kernel
@@ -112,6 +116,7 @@ def chain_word(
 ) -> int:
     """The word of c + a . b, from c's word and factors that fill a whole number of steps."""
     settings = table[-1]
+    reading = _reading(settings, formats)
     total, emin, idle = _decode(c, formats[C]), formats[C].emin, False
     for start in range(0, a.size, settings.step):
         x, y = a[start : start + settings.step], b[start : start + settings.step]
@@ -120,16 +125,16 @@ def chain_word(
         if zeros and idle:
             continue
         before = total
-        total = _step(x, y, total, emin, table, formats, scratch)
+        total = _step(x, y, total, emin, reading, table, formats, scratch)
         if total[0] & NAN:
-            total = _nan(x, y, before, settings, nans, formats)
+            total = _nan(x, y, before, reading, nans, formats)
             if len(nans) == 1:
                 break
         idle, emin = zeros and total == before and emin == formats[D].emin, formats[D].emin
     return _encode(total, formats[D])
 
 
-@helper
+@inlined
 def _all_plus_zero(a: Array, b: Array) -> bool:
     k = 0
     while k < a.size and not a[k].significand | a[k].flags | b[k].significand | b[k].flags:
@@ -137,12 +142,34 @@ def _all_plus_zero(a: Array, b: Array) -> bool:
     return bool(k == a.size)
 
 
-@helper
-def _step(a: Array, b: Array, c: Value, c_emin: int, table: Array, formats: Array, scratch: Scratch) -> Value:
+@inlined
+def _step(
+    a: Array,
+    b: Array,
+    c: Value,
+    c_emin: int,
+    reading: "_Reading",
+    table: Array,
+    formats: Array,
+    scratch: Scratch,
+) -> Value:
     stack, rows, limbs = scratch
-    settings, reading = table[-1], _reading(table[-1], formats)
-    depth, value = 0, c
-    for index in range(table.size):
+    settings = table[-1]
+    index, depth, value = _ZERO, _ZERO, c
+    while index < len(table):
+        # Most rows are ordinary products, which this loop alone takes.
+        while table[index].kind == PRODUCT:
+            x, y = a[np.uint64(table[index].k)], b[np.uint64(table[index].k)]
+            flags, significand, exponent = (
+                x.flags ^ y.flags,
+                x.significand * y.significand,
+                x.exponent + y.exponent,
+            )
+            if (x.flags | y.flags) & NOT_FINITE or exponent > reading.ordinary:
+                break
+            _put(stack[depth], (flags, significand, x.lsb + y.lsb), exponent if significand else NONE)
+            rows[depth] = index
+            index, depth = index + _ONE, depth + _ONE
         row, low = table[index], 0
         if row.kind == PRODUCT:
             value, exponent, low = _product(a[row.k], b[row.k], reading)
@@ -152,24 +179,25 @@ def _step(a: Array, b: Array, c: Value, c_emin: int, table: Array, formats: Arra
                 value = 0 if settings.flush_c == FLUSH_TO_PLUS else c[0], 0, 0
             exponent = exponent_of(value, c_emin)
         else:
-            end, depth = depth, depth - (row.count << reading.wide)
+            end, depth = depth, depth - np.uint64(row.count << reading.wide)
             value, exponent = sum_of(stack[depth:end], rows[depth:end], table, row, formats, limbs)
         _put(stack[depth], value, exponent)
         rows[depth] = index
+        index, depth = index + _ONE, depth + _ONE
         if reading.wide:
-            _put(stack[depth + 1], (value[0], low, value[2] - _FP64_BITS - 2), exponent)
-        depth += 1 + reading.wide
+            _put(stack[depth], (value[0], low, value[2] - _FP64_BITS - 2), exponent)
+            depth += _ONE
     return value
 
 
-@helper
+@inlined
 def _put(term: Record, value: Value, exponent: int) -> None:
     term.flags, term.significand, term.lsb = value
     term.exponent = exponent
 
 
 class _Reading(NamedTuple):
-    """What a product needs of the settings, read once for a step."""
+    """What a product needs of the settings, read once for a chain."""
 
     flush_a: int
     flush_b: int
@@ -183,15 +211,18 @@ class _Reading(NamedTuple):
     lowest: int
     """The binade below which a product becomes zero."""
     highest: int
-    needs_binade: bool
+    ordinary: int
+    """Up to this exponent, no setting changes a product of finite factors."""
     wide: bool
     """A product of fp64 takes two places on the stack, high bits and low. Then every term does."""
 
 
-@helper
+@inlined
 def _reading(settings: Record, formats: Array) -> _Reading:
     other = settings.exponent_format
-    limits = settings.product_underflow | settings.product_overflow
+    wide = max(formats[A].fraction_bits, formats[B].fraction_bits) == _FP64_BITS
+    highest = formats[D].emax if settings.product_overflow else -NONE
+    unusual = settings.flush_a | settings.flush_b | settings.product_exponent | settings.product_underflow
     return _Reading(
         settings.flush_a,
         settings.flush_b,
@@ -201,20 +232,20 @@ def _reading(settings: Record, formats: Array) -> _Reading:
         formats[other or B].emin,
         settings.product_exponent,
         formats[D].emin if settings.product_underflow else NONE,
-        formats[D].emax if settings.product_overflow else -NONE,
-        limits != 0 or settings.product_exponent == NORMALISED,
-        max(formats[A].fraction_bits, formats[B].fraction_bits) == _FP64_BITS,
+        highest,
+        NONE if unusual or other or wide else highest - 3,
+        wide,
     )
 
 
-@helper
+@inlined
 def _flushed(factor: Record, flush: int, emin: int) -> tuple[int, int]:
     if flush and factor.binade < emin and not factor.flags & NOT_FINITE:
         return 0 if flush == FLUSH_TO_PLUS else factor.flags, 0
     return factor.flags, factor.significand
 
 
-@helper
+@inlined
 def _product(a: Record, b: Record, reading: _Reading) -> tuple[Value, int, int]:
     """A product's value and exponent; and, if it is wide, the 54 bits below that value."""
     a_flags, x = _flushed(a, reading.flush_a, reading.normal_a)
@@ -235,18 +266,15 @@ def _product(a: Record, b: Record, reading: _Reading) -> tuple[Value, int, int]:
     exponent = a.scale_exponent + b.scale_exponent
     if reading.exponent != OF_SCALES:
         exponent += max(a.binade, reading.emin_a) + max(b.binade, reading.emin_b)
-    if reading.needs_binade:
-        top = binade(significand, lsb)
-        if top < reading.lowest or top > reading.highest:
-            return (flags if top < reading.lowest else flags | INFINITE, 0, 0), NONE, 0
-        exponent = top if reading.exponent == NORMALISED else exponent
-    return (flags, significand, lsb), exponent, low
+    top = binade(significand, lsb)
+    if top < reading.lowest or top > reading.highest:
+        return (flags if top < reading.lowest else flags | INFINITE, 0, 0), NONE, 0
+    return (flags, significand, lsb), top if reading.exponent == NORMALISED else exponent, low
 
 
 @helper
-def _nan(a: Array, b: Array, c: Value, settings: Record, nans: Array, formats: Array) -> Value:
+def _nan(a: Array, b: Array, c: Value, reading: _Reading, nans: Array, formats: Array) -> Value:
     """The NaN of a step that gives one."""
-    reading = _reading(settings, formats)
     for index in range(len(nans)):
         source, only, word = nans[index, 0], nans[index, 1], nans[index, 2]
         found, infinities = c if source == NAN_C else (NAN * (source == NONE), 0, 0), 0

@@ -17,7 +17,7 @@ from mxemu.kernels.general.table import (
     TO_INF,
     UNBOUNDED,
 )
-from mxemu.kernels.jit import helper
+from mxemu.kernels.jit import helper, inlined
 from mxemu.kernels.softfloat import (
     INFINITE,
     NAN,
@@ -38,27 +38,28 @@ TERM = np.dtype([(name, np.int64) for name in ("flags", "significand", "lsb", "e
 """A `Value` with the exponent that it is aligned by, or NONE."""
 
 
-@helper
+@inlined
 def exponent_of(value: Value, emin: int) -> int:
     return max(binade(value[1], value[2]), emin) if value[1] and not value[0] & NAN else NONE
 
 
-@helper
+@inlined
 def sum_of(
     terms: Array, rows: Array, table: Array, node: Record, formats: Array, limbs: Array
 ) -> tuple[Value, int]:
     """A sum's value and exponent. `rows` are its terms' places in the table."""
-    every, some, exponent = NEGATIVE, 0, NONE
+    every, some, exponent, plain = NEGATIVE, 0, NONE, True
     for i in range(terms.size):
         every, some = every & terms[i].flags, some | terms[i].flags
-        exponent = max(exponent, terms[i].exponent)
+        exponent, row = max(exponent, terms[i].exponent), table[rows[i]]
+        plain &= row.offset | (row.bits ^ NONE) | (row.drop ^ NONE) == 0
     if some & NOT_FINITE:
         total = _special_sum(terms), 0, 0
     else:
         if exponent == NONE:
             total = 0, 0, 0
         elif node.cut != NONE:
-            total = _aligned_sum(terms, rows, table, node)
+            total = _aligned_sum(terms, rows, table, node, exponent, plain)
         elif terms.size == 1:
             total = some, terms[0].significand, terms[0].lsb
         else:
@@ -84,30 +85,43 @@ def _special_sum(terms: Array) -> int:
     return found
 
 
-@helper
-def _aligned_sum(terms: Array, rows: Array, table: Array, node: Record) -> Value:
-    top, finest = node.floor, 0
-    for i in range(terms.size):
-        row = table[rows[i]]
-        top = max(top, terms[i].exponent + row.offset)
-        finest = max(finest, node.align_bits if row.bits == NONE else row.bits)
-    total, mode = 0, RZ if node.cut == COMPLEMENT else node.cut
-    for i in range(terms.size):
-        term, row = terms[i], table[rows[i]]
-        negative, bits = term.flags, node.align_bits if row.bits == NONE else row.bits
-        units = 0
-        if term.significand and (row.drop == NONE or term.exponent >= top - row.drop):
-            units = shift_right(negative, term.significand, top - bits - term.lsb, mode)
-        if node.cut == COMPLEMENT:
-            units += negative != terms[-1].flags
-        total += ((units << (finest - bits)) ^ -negative) + negative
+@inlined
+def _aligned_sum(terms: Array, rows: Array, table: Array, node: Record, exponent: int, plain: bool) -> Value:
+    top, finest, total = max(exponent, node.floor), node.align_bits, 0
+    if plain and node.cut == RZ:
+        for i in range(terms.size):
+            total += _signed(terms[i].flags, _cut(terms[i], top - finest, RZ))
+    else:
+        top, finest = node.floor, 0
+        for i in range(terms.size):
+            row = table[rows[i]]
+            top = max(top, terms[i].exponent + row.offset)
+            finest = max(finest, node.align_bits if row.bits == NONE else row.bits)
+        for i in range(terms.size):
+            term, row = terms[i], table[rows[i]]
+            bits = node.align_bits if row.bits == NONE else row.bits
+            units = _cut(term, top - bits, RZ if node.cut == COMPLEMENT else node.cut)
+            units *= (row.drop == NONE) | (term.exponent >= top - row.drop)
+            units += (node.cut == COMPLEMENT) & (term.flags != terms[-1].flags)
+            total += _signed(term.flags, units << (finest - bits))
     flags, significand, lsb = from_signed(total, top - finest)
     if node.wrap != NONE:
         significand &= (1 << min(finest + node.wrap, 62)) - 1
     return flags, significand, lsb
 
 
-@helper
+@inlined
+def _cut(term: Record, grid: int, mode: int) -> int:
+    # Only a zero can seem to need a longer shift to the left.
+    return shift_right(term.flags, term.significand, max(grid - term.lsb, -63), mode)
+
+
+@inlined
+def _signed(negative: int, magnitude: int) -> int:
+    return (magnitude ^ -negative) + negative
+
+
+@inlined
 def _rounded(value: Value, node: Record, fmt: Record) -> Value:
     flags, significand, lsb = value
     negative = flags & NEGATIVE
