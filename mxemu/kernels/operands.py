@@ -59,13 +59,13 @@ class Operands(NamedTuple):
         return math.lcm(unit.products_in(unit.shape.k), *blocks)
 
     def map(self, change: Callable[[Array], Array]) -> "Operands":
-        """The same operands with each array changed."""
+        """The same operands with each array changed, in the order of `arrays`."""
 
         def changed(scales: Scales | None) -> Scales | None:
             return scales and Scales(change(scales.a), change(scales.b), scales.block)
 
-        kept = None if self.kept is None else change(self.kept)
-        return Operands(change(self.a), change(self.b), changed(self.scales), changed(self.promotion), kept)
+        dense = change(self.a), change(self.b), changed(self.scales), changed(self.promotion)
+        return Operands(*dense, None if self.kept is None else change(self.kept))
 
     def arrays(self) -> list[Array]:
         scales = (x for scales in (self.scales, self.promotion) if scales for x in scales[:2])

@@ -83,7 +83,19 @@ def _exponent_ranges(random, unit, aim):
 
 
 def aimed_operands(unit, aim, seed, batch, m, n, k):
-    """Operands and c, as words."""
+    """Operands and c, as words. A sparse unit stores k entries, rounded up, in any order that it can name."""
+    if not unit.sparsity:
+        return _dense_operands(unit, aim, seed, batch, m, n, k)
+    k += -k % 4
+    operands, c = _dense_operands(unit, aim, seed, batch, m, n, k)
+    others, _ = _dense_operands(unit, aim, seed + 1, batch, m, n, k)
+    b = np.stack([operands.b, others.b], axis=2).reshape(batch, 2 * k, n)
+    span = unit.sparsity.of * unit.sparsity.run
+    kept = np.arange(k) * 2 // span * span + np.random.default_rng(seed).integers(0, span, (batch, m, k))
+    return operands._replace(b=b, kept=kept.astype(np.uint8)), c
+
+
+def _dense_operands(unit, aim, seed, batch, m, n, k):
     random = np.random.default_rng(seed)
     formats = unit.a_format, unit.b_format, unit.c_format
     shapes = (batch, m, k), (batch, k, n), (batch, m, n)
@@ -112,7 +124,7 @@ def aimed_operands(unit, aim, seed, batch, m, n, k):
 
 
 def _scales(random, unit, aim, batch, m, n, k):
-    fmt, block = unit.scaling
+    fmt, block = unit.scaling.format, unit.products_in(unit.scaling.block)
     edge = random.choice(SCALE_EDGES)
     span = {
         "spread": (-20, 20),
@@ -134,7 +146,8 @@ def _scales(random, unit, aim, batch, m, n, k):
 def reference_word(unit, operands, c, t, i, j):
     scales = operands.scales
     scale_words = {"scale_a": scales.a[t, i], "scale_b": scales.b[t, :, j]} if scales else {}
-    return dot(unit, operands.a[t, i], operands.b[t, :, j], c[t, i, j], **scale_words)
+    ks = operands.named_k()[t, i] if unit.sparsity else slice(None)
+    return dot(unit, operands.a[t, i], operands.b[t, ks, j], c[t, i, j], **scale_words)
 
 
 def made_up_unit(seed):

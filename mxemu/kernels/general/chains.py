@@ -186,6 +186,7 @@ def _step(
         index, depth = index + _ONE, depth + _ONE
         if reading.wide:
             _put(stack[depth], (value[0], low, value[2] - _FP64_BITS - 2), exponent)
+            rows[depth] = rows[depth - _ONE]
             depth += _ONE
     return value
 
