@@ -63,7 +63,7 @@ def last_row(change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (header(version=2), "line 1: dump format version 2 is newer than this mxemu reads"),
+        (header(version=3), "line 1: dump format version 3 is newer than this mxemu reads"),
         (header(format="mxemu.unit"), "its format is 'mxemu.unit', not 'mxemu.dump'"),
         (header(origin=None), 'line 1: the entry "origin" is missing'),
         (header(origin="gpu"), "unknown origin 'gpu'"),
@@ -75,7 +75,7 @@ def last_row(change):
         (header(arch="b300"), "unknown GPU 'b300'"),
         (header(instruction="mfma"), "hopper has no instruction 'mfma'"),
         (header(formats={"a": "fp16"}), 'the entry "b" is missing'),
-        (header(scaling={"format": "ue8m0", "block": 0}), "a scale block is 16 or 32"),
+        (header(scaling={"format": "ue8m0", "block": 0}), "a scale block is 16, 32 or 64"),
         (lambda lines: [], "empty"),
         (lambda lines: header(results=0)(lines)[:1], "the set is empty"),
         (lambda lines: lines[1:], "line 1: a dump begins with a line of JSON"),

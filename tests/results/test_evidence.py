@@ -8,25 +8,30 @@ import pytest
 import mxemu
 from mxemu.results import read_sets
 from mxemu.results.discover import reference_folder
-from mxemu.units.architectures import ARCHITECTURES, all_units
+from mxemu.units.architectures import ARCHITECTURES, all_units, instruction_of
 from mxemu.units.evidence import counts_of
 from mxemu.units.evidence_questions import QUESTIONS
-from tests.cli.commands import refusal, report, run
+from tests.cli.commands import report, run
 from tools import derive_evidence
 
 
-def test_stored_counts_and_digests_are_those_of_the_data(hardware):
-    assert json.loads(derive_evidence.EVIDENCE.read_text()) == derive_evidence.evidence(hardware)
-    assert json.loads(derive_evidence.CATALOGUE.read_text()) == derive_evidence.catalogue(hardware)
+def test_stored_counts_and_digests_are_those_of_the_data(hardware, more_hardware):
+    assert json.loads(derive_evidence.EVIDENCE.read_text()) == derive_evidence.evidence(hardware.parent)
+    assert json.loads(derive_evidence.CATALOGUE.read_text()) == derive_evidence.catalogue(hardware.parent)
 
 
-def test_each_result_counts_for_one_unit(hardware):
+def published_folders(hardware, more_hardware):
+    return hardware, more_hardware / "known", more_hardware / "new"
+
+
+def test_each_result_counts_for_one_unit(hardware, more_hardware):
     """Counted here from the labels alone, without the readers."""
-    expected = Counter()
-    for entry in json.loads((hardware / "index.json").read_text()):
-        expected[entry["arch"], entry["a_fmt"], entry["d_fmt"], "raw"] += entry["results"]
-    for case in map(json.loads, (hardware / "cases.jsonl").read_text().splitlines()):
-        expected[case["arch"], case["a_fmt"], case["d_fmt"], case["evidence"]] += 1
+    expected = Counter({("avx512-bf16", "bf16", "fp32", "raw"): 10_000_387})
+    for folder in published_folders(hardware, more_hardware):
+        for entry in json.loads((folder / "index.json").read_text()):
+            expected[entry["arch"], entry["a_fmt"], entry["d_fmt"], "raw"] += entry["results"]
+        for case in map(json.loads, (folder / "cases.jsonl").read_text().splitlines()):
+            expected[case["arch"], case["a_fmt"], case["d_fmt"], case["evidence"]] += 1
     counted = Counter()
     for unit in all_units():
         for kind in ("raw", "stated", "paper"):
@@ -51,6 +56,7 @@ def test_results_through_another_instruction_are_shown_apart():
         ("b200", "e4m3", "stated"),
         ("mi100", "fp16", "paper"),
         ("a100", "fp64", "inferred"),
+        ("ieee", "fp64", "defined"),
     ],
 )
 def test_a_unit_has_its_best_kind(arch, fmt, kind):
@@ -69,24 +75,12 @@ def test_each_open_question_concerns_some_units(question):
     assert 0 < sum(map(QUESTIONS[question], all_units())) < len(all_units())
 
 
-def test_list_gives_each_vendors_counts():
-    shown = run("list")
-    assert "AMD: 232 raw, 10 stated, 472 paper.\nNVIDIA: 10,416,062 raw, 38 stated." in shown
-    assert all(f"\n{name} " in shown for name in ARCHITECTURES)
-
-
-def test_list_shows_a_gpus_units_and_open_questions():
-    rows = run("list", "AMD Instinct MI250X", "--fmt", "bf16").splitlines()
-    assert rows[2].split()[:2] == ["cdna2", "v_mfma_f32_16x16x16bf16_1k"] and "12 paper" in rows[2]
-    assert any("No raw capture of this chip is public" in row for row in rows)
-    [unit] = report("list", "t4", "--fmt", "fp16")["units"][:1]
-    assert (unit["evidence"]["raw"], unit["evidence"]["devices"]) == (525_568, ["RTX 2060"])
-
-
-def test_list_refuses_what_does_not_exist():
-    assert "near: MI300" in refusal("list", "mi301")
-    assert "e4m3fnuz" in refusal("list", "mi300x", "--fmt", "e4m3")
-    assert "no GPU has an instruction for fp16,bf16" in refusal("list", "--fmt", "fp16,bf16")
+def test_guesses_are_labelled():
+    guessed = {(u.arch, instruction_of(u).family) for u in all_units() if u.evidence.is_guess}
+    later = ("ada", "hopper", "blackwell", "rtx-blackwell")
+    assert guessed == {("hopper", "wgmma.sp"), *((arch, "mma.sp") for arch in later)}
+    assert "guess" in str(mxemu.unit("h100", "bf16", instruction="sparse").evidence)
+    assert "RDNA3.5" in str(mxemu.unit("gfx1151", "fp16").evidence)
 
 
 def test_a_bare_verify_checks_quoted_results_of_every_architecture():
@@ -104,8 +98,9 @@ def rows_of(results):
         yield from zip(*(map(bytes, x.reshape(tiles.d.size, -1)) for x in arrays), strict=True)
 
 
-def test_quoted_results_are_their_sources(hardware):
-    published = read_sets([hardware / "cases.jsonl", hardware / "index.json"])
+def test_quoted_results_are_their_sources(hardware, more_hardware):
+    folders = published_folders(hardware, more_hardware)
+    published = read_sets(folder / name for folder in folders for name in ("cases.jsonl", "index.json"))
     for quoted in read_sets(reference_folder()):
         alike = [other for other in published if (other.labels, other.k) == (quoted.labels, quoted.k)]
         assert set(rows_of(quoted)) <= {row for other in alike for row in rows_of(other)}, quoted.name

@@ -14,3 +14,14 @@ def test_every_public_result_is_reproduced(hardware):
     assert [(entry["calls"], entry["results"]) for entry in found["gemms"]] == [(2_080, 1_550_740)]
     assert [entry["name"] for entry in found["sets"] + found["gemms"] if entry["mismatches"]] == []
     assert found["ok"] and not found["skipped"]
+
+
+def test_every_further_result_is_reproduced(more_hardware):
+    found = report("verify", *(more_hardware / name for name in ("known", "new", "h100-gemm")))
+    results = Counter()
+    for entry in found["sets"]:
+        results[entry["layout"]] += entry["results"]
+    assert results == {"tiles": 96_768 + 803_968 + 525_632, "single cases": 2_656 + 8}
+    assert [(entry["calls"], entry["results"]) for entry in found["gemms"]] == [(30, 4_320)]
+    assert [entry["name"] for entry in found["sets"] + found["gemms"] if entry["mismatches"]] == []
+    assert found["ok"] and not found["skipped"]

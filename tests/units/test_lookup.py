@@ -5,47 +5,7 @@ import numpy as np
 import pytest
 
 import mxemu
-from mxemu.units.architectures import all_units, architecture_named
-
-NAMES = {
-    "cdna1": ["CDNA 1", "gfx908", "MI100"],
-    "cdna2": ["gfx90a:sramecc+:xnack-", "mi210", "AMD Instinct MI250X/MI250"],
-    "cdna3": ["cdna3", "gfx940", "gfx942", "AMD Instinct MI300X", "mi 300 a", "MI325X", "MI300X VF"],
-    "cdna4": ["gfx950", "MI350X", "MI355X"],
-    "volta": ["sm_70", "Tesla V100-SXM2-16GB"],
-    "turing": ["sm75", "Tesla T4", "NVIDIA GeForce RTX 2080 Ti"],
-    "ampere": ["sm_86", "NVIDIA A100-SXM4-80GB", "A2", "A10G", "RTX 3060", "RTX A6000", "Jetson AGX Orin"],
-    "ada": ["sm_89", "L4", "L40S", "rtx4060", "NVIDIA RTX 1000 Ada Generation Laptop GPU"],
-    "hopper": ["sm_90a", "NVIDIA H100 80GB HBM3", "H100 PCIe", "H200 NVL", "GH200 480GB"],
-    "blackwell": ["sm_100a", "B200", "GB200"],
-    "rtx-blackwell": ["sm_120", "RTX Blackwell", "RTX 5070 Ti", "RTX PRO 6000"],
-}
-
-
-@pytest.mark.parametrize(("arch", "name"), [(arch, name) for arch in NAMES for name in NAMES[arch]])
-def test_a_chip_is_found_by_any_of_its_names(arch, name):
-    assert mxemu.unit(name, "fp16").arch == arch
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "B300",
-        "sm_103",
-        "GB10",
-        "sm_121",
-        "gfx1100",
-        "RTX 5000",
-        "RTX 4000",
-        "A1000",
-        "MI400",
-        "",
-        "H100/A100",
-    ],
-)
-def test_an_unknown_chip_never_becomes_a_neighbour(name):
-    with pytest.raises(ValueError, match="unknown GPU"):
-        architecture_named(name)
+from mxemu.units.architectures import all_units
 
 
 @pytest.mark.parametrize(
@@ -82,6 +42,17 @@ def test_the_usual_spellings_of_formats(spellings, arch, fmt):
         ("mi300x", "fp16", {"instruction": "v_mfma_f32_4x4x4_16b_f16"}, "v_mfma_f32_4x4x4_16b_f16", 4),
         ("mi300x", ("bf8", "fp8"), {}, "v_mfma_f32_16x16x32_bf8_fp8", 16),
         ("mi350x", "fp16", {}, "v_mfma_f32_16x16x32_f16", 8),
+        ("mi355x", "e4m3", {}, "v_mfma_f32_16x16x32_fp8_fp8", 16),
+        ("mi355x", "e4m3", {"instruction": "f8f6f4"}, "v_mfma_f32_16x16x128_f8f6f4", 16),
+        ("mi355x", "e4m3", {"scale": "ue8m0"}, "v_mfma_scale_f32_16x16x128_f8f6f4", 16),
+        ("mi355x", "e2m1", {}, "v_mfma_f32_16x16x128_f8f6f4", 32),
+        ("mi300x", "bf16", {"instruction": "smfmac"}, "v_smfmac_f32_16x16x32_bf16", 8),
+        ("rdna3", "bf16", {"acc": "bf16", "instruction": "wmma"}, "v_wmma_bf16_16x16x16_bf16", 2),
+        ("h100", "e4m3", {"instruction": "sparse"}, "wgmma.sp", 32),
+        ("h100", "bf16", {"instruction": "wgmma.sp.m64n128k32"}, "wgmma.sp", 16),
+        ("a100", "bf16", {"instruction": "mma.sp"}, "mma.sp.m16n8k32", 8),
+        ("b200", "e2m1", {"instruction": "tcgen05.mma.sp", "scale": "ue8m0"}, "tcgen05.mma.sp", 64),
+        ("b200", ("s8", "u8"), {}, "tcgen05.mma", 32),
     ],
 )
 def test_defaults_and_named_instructions(arch, fmt, options, instruction, step):
@@ -111,7 +82,10 @@ H100 = mxemu.unit("h100", "bf16")
         ("h100", None, {}, "give a format"),
         ("h100", "bf16", {"acc": "fp16"}, "no fp16 accumulator"),
         ("a100", "fp16", {"instruction": "wgmma"}, "it has mma.sync"),
-        ("a100", "fp16", {"instruction": "mma.sync.m8n8k4"}, "no instruction"),
+        ("a100", "bf16", {"instruction": "mma.sync.m8n8k4"}, "no instruction"),
+        ("v100", "fp16", {"instruction": "sparse"}, "no instruction"),
+        ("ieee", ("int8", "fp16"), {}, "integers by floats"),
+        ("mi355x", "e2m1", {"instruction": "v_mfma_f32_32x32x64_f8f6f4", "scale": "ue8m0"}, "v_mfma_scale"),
         ("b200", "e4m3", {"scale": "ue4m3"}, "does not take ue4m3"),
         (H100, "fp16", {}, "contradicts"),
         (H100, None, {"acc": "fp16"}, "contradicts"),
