@@ -26,6 +26,8 @@ from .units.loading import load_unit as load_unit
 from .units.lookup import unit as unit
 from .units.plan import Plan as Plan
 from .units.plan import load_plan as load_plan
+from .units.plan.blocks import Stagger as Stagger
+from .units.plan.blocks import StreamK as StreamK
 from .units.record import Unit as Unit
 
 __version__: str

@@ -3,13 +3,18 @@ import pytest
 
 import mxemu
 from mxemu import Plan, gemm, identify
-from mxemu.analysis.identify.space import candidate_plans
+from mxemu.analysis.identify import space
 from mxemu.testing import assert_bitwise
 from tests.ops.gemm.data import factors, operands
 from tests.ops.gemm.recorded import recorded_calls
 
 # Its sums keep so few bits that every change of order shows, even in 16 bits.
 COARSE = mxemu.unit("h100", "bf16").replace(align_bits=9)
+
+
+def candidate_plans(k, max_splits, narrow):
+    choices = space.choices_of(space.common, space.Limits(0, 0, k, max_splits, narrow), None)
+    return [choice.plans[0] for choice in choices]
 
 
 def found(identification):
@@ -20,7 +25,7 @@ def needs_a_split(call):
     def reproduces(plan):
         return gemm(call.a, call.b, call.fmt, "ada", plan=plan, **call.keywords).tobytes() == call.d.tobytes()
 
-    return not any(map(reproduces, candidate_plans(call.a.shape[1], 1, None)))
+    return not any(reproduces(plan) for plan in candidate_plans(call.a.shape[1], 1, None) if plan.tile > 16)
 
 
 @pytest.mark.parametrize("promotion", [None, 128])

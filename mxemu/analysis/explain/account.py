@@ -12,14 +12,16 @@ from mxemu.formats import FP32, Array, Format
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Scales, spans
 from mxemu.ops.arrays import operand_words
-from mxemu.ops.gemm.epilogue import Terms, finish, scaled
+from mxemu.ops.gemm.chains import Words, add_up, scale_blocks
+from mxemu.ops.gemm.epilogue import Terms
 from mxemu.ops.gemm.fma import fma
+from mxemu.ops.gemm.job import Job
 from mxemu.ops.gemm.problem import Problem, working_format
-from mxemu.ops.gemm.schedule import Words, chain_ks, merge, piece_blocks, runnable
 from mxemu.reference.chain import dot
 from mxemu.reference.numbers import decode, exactly
 from mxemu.reference.trace import Step
 from mxemu.units.plan import Plan
+from mxemu.units.plan.schedule import Chain, chains_in
 from mxemu.units.record import Unit
 
 CAUSES = ("input conversion", "flushing", "alignment", "accumulator rounding", "merging", "output cast")
@@ -123,29 +125,28 @@ def chain_account(problem: Problem, unit: Unit, *, strict: bool) -> Account:
 
 def gemm_account(problem: Problem, unit: Unit, plan: Plan, *, strict: bool) -> Account:
     """The account of `mxemu.gemm`, for a 1 x 1 problem. Only the merge and the epilogue are `gemm`'s code."""
-    plan = runnable(plan, unit, problem)
+    unit, words, (region,), epilogue = Job.of(problem, unit, plan, strict=strict)
     working, output = working_format(unit), problem.output(unit)
-    words = Words.of(problem, unit, plan.input_rounding, strict=strict)
     terms = problem.terms_for(unit).rounded(working, strict=strict)
 
-    partials = [np.zeros((1, 1, 1), working.dtype) for _ in range(plan.splits)]
+    chains = list(chains_in(region.schedule))
+    partials = [np.zeros((1, 1, 1), working.dtype) for _ in chains]
     pieces, values, factors, stages = [], [], [], []
-    for piece, value, (left, right) in _run_pieces(unit, words, plan):
+    for piece, value, (left, right) in _run_pieces(unit, words, chains):
         pieces.append(piece)
         values.append(value)
         factors.append((left, right))
-        if plan.promote_every:
+        if plan.promote_every or words.scales:
             with np.errstate(all="ignore"):
                 value = fma(value, np.asarray(left * right), partials[piece.split])
             stages.append(Stage(f"promoted total after piece {len(pieces)}", value.item()))
         partials[piece.split] = value
-    merged = merge(plan, partials.__getitem__)
+    merged = add_up(region.schedule, dict(zip(chains, partials, strict=True)).__getitem__)
     if plan.splits > 1:
         stages += [Stage(f"split {split}", partial.item()) for split, partial in enumerate(partials)]
         stages.append(Stage(f"{plan.merge} merge", merged.item()))
-    result = finish(merged, terms, output)
-    with np.errstate(all="ignore"):
-        stages.append(Stage(f"epilogue in {working}", scaled(merged, terms).item()))
+    result = epilogue.finish(merged)
+    stages.append(Stage(f"epilogue in {working}", epilogue.run(merged, epilogue.steps[:-1]).item()))
     stages.append(Stage(f"cast to {output.format}", as_float64(result).item()))
 
     operands = _operands(words, unit)
@@ -164,14 +165,16 @@ def gemm_account(problem: Problem, unit: Unit, plan: Plan, *, strict: bool) -> A
     return Account(unit, plan, output.format, word, exact, errors, _given(problem), operands, pieces, stages)
 
 
-def _run_pieces(unit: Unit, words: Words, plan: Plan) -> Iterator[tuple[Piece, Array, tuple[Any, Any]]]:
+def _run_pieces(
+    unit: Unit, words: Words, chains: list[Chain]
+) -> Iterator[tuple[Piece, Array, tuple[Any, Any]]]:
     """Each piece, with its result in the working format and its two block-wise scales."""
     # The appended zero is what padding's k of -1 selects.
     a, b = ([*x.reshape(-1).tolist(), 0] for x in (words.a, words.b))
-    for split, chain in enumerate(plan.chains(len(a) - 1)):
-        ks = chain_ks(chain).tolist()
-        length = plan.promote_every or max(len(ks), 1)
-        blocks = piece_blocks(chain, length, words.scales.block) if words.scales else np.empty(0)
+    for split, chain in enumerate(chains):
+        ks = chain.ks.tolist()
+        length = chain.promote_every or max(len(ks), 1)
+        blocks = scale_blocks(chain, length, words.scales.block) if words.scales else np.empty(0)
         for index, span in enumerate(spans(len(ks), length)):
             piece = Piece(split, ks[span], [])
             word = dot(unit, [a[k] for k in piece.ks], [b[k] for k in piece.ks], 0, trace=piece.steps)

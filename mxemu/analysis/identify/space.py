@@ -1,105 +1,181 @@
-"""What `identify` tries: units, input conversions and plans, with one of each set that cannot differ."""
+"""The plans that `identify` tries, by kind and simplest first, with one of each set that cannot differ."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
 from itertools import product
+from typing import Any, NamedTuple
 
-from mxemu.errors import InputError
-from mxemu.formats import BF16, FP16, FP32, TF32, Format
-from mxemu.units.architectures import ARCHITECTURES, Architecture
-from mxemu.units.lookup import ArchLike, chip_or_unit, format_pair, unit
-from mxemu.units.plan import ASSIGNMENTS, MERGES, Chain, Plan, chain_length
-from mxemu.units.record import Unit
+from mxemu.units.plan import Plan, Variant, schedule_of
+from mxemu.units.plan.blocks import StreamK
+from mxemu.units.plan.presets import CUTLASS
+from mxemu.units.plan.schedule import Chain, Lanes, Schedule
 
-TILES = (64, 128, 32)
+TILES = (64, 128, 32, 16)
+DEEP_TILES = (64, 128, 32, 256, 512, 16)
+"""Tensile's tiles, which hold all the slices."""
 PROMOTIONS = (128, 64, 256, 32, 512)
 """Split plans try only the first."""
-ROTATIONS = range(32, 1025, 32)
+FEW_SPLITS = 4
+LAST_ROTATION = 1024
+
+_STREAMED_BLOCKS = (128, 256, 64, 32)
+# Small grids, then the compute units of the common GPUs.
+_WORKGROUPS = (*range(2, 17), 32, 64, 104, 108, 110, 114, 120, 128, 132, 148, 228, 256, 304)
+
+Fields = dict[str, Any]
 
 
-def candidate_units(
-    archs: Sequence[ArchLike] | None, fmt: object, acc: object, instruction: str | None, out: Format
-) -> list[Unit]:
-    """Every unit of these GPUs, or of all, that a library could have used for these formats."""
-    accumulators = [acc] if acc is not None else [None, FP16] if out is FP16 else [None]
-    units, refusals = [], []
-    for arch in ARCHITECTURES if archs is None else archs:
-        chip = chip_or_unit(arch)
-        if isinstance(chip, Unit):
-            units.append(unit(chip, fmt, acc=acc, instruction=instruction))
-            continue
-        for inputs, accumulator in product(_input_formats(fmt, chip), accumulators):
-            try:
-                units.append(unit(chip.name, inputs, acc=accumulator, instruction=instruction))
-            except InputError as refusal:
-                refusals.append(refusal)
-                continue
-            if instruction is None:
-                units += [other for other in chip.units if _formats(other) == _formats(units[-1])]
-    if not units:
-        raise InputError(f"no GPU that was searched can run this; for one, {refusals[0]}")
-    return list(dict.fromkeys(units))
+class Limits(NamedTuple):
+    """What the plans of a kind depend on."""
+
+    m: int
+    n: int
+    k: int
+    max_splits: int
+    narrow: str | None
+    """A format to which the merge may have rounded."""
+    lanes: Lanes | None = None
 
 
-def alike(units: list[Unit], *, same_k: bool) -> list[list[Unit]]:
-    """Units in groups that compute the same. K sets only the padding, which can change only a -0."""
-    groups = defaultdict(list)
-    for member in units:
-        groups[_formats(member), member.rule, (same_k or member.custom) and member.shape.k].append(member)
-    return list(groups.values())
+class Choice(NamedTuple):
+    """Plans that make the same additions."""
+
+    plans: list[Plan]
+    schedule: Schedule | None
+    """None if it depends on the output's place."""
 
 
-@lru_cache(maxsize=8)
-def candidate_plans(k: int, max_splits: int, narrow: str | None) -> list[Plan]:
-    """Simplest first. `narrow` is a format to which the merge may have rounded."""
-    distinct: dict[Hashable, Plan] = {}
-    for plan in _plans(max_splits, narrow):
-        chains = chains_of(plan, k)
-        if plan.splits == 1 or sum(map(bool, chains)) > 1:
-            distinct.setdefault(_arithmetic(plan, chains), plan)
-    return list(distinct.values())
+Kind = Callable[[Limits], Iterator[Fields]]
 
 
-def chains_of(plan: Plan, k: int) -> list[Chain]:
-    return _chains(plan.splits, plan.tile, plan.assign, plan.remainder, plan.rotate, k)
-
-
-@lru_cache(maxsize=512)
-def _chains(splits: int, tile: int, assign: str, remainder: str, rotate: int, k: int) -> list[Chain]:
-    return Plan(splits=splits, tile=tile, assign=assign, remainder=remainder, rotate=rotate).chains(k)
-
-
-def _plans(max_splits: int, narrow: str | None) -> Iterator[Plan]:
-    yield from (Plan(promote_every=length) for length in (None, *PROMOTIONS))
+def common(limits: Limits) -> Iterator[Fields]:
+    """One chain or split-K, in ascending k or rotated."""
+    yield from ({"promote_every": length} for length in (None, *PROMOTIONS))
     promotions = (None, PROMOTIONS[0])
     for tile, length in product(TILES, promotions):
-        yield Plan(tile=tile, remainder="first", promote_every=length)
-    roundings = [(None, None), (narrow, None), (None, narrow), (narrow, narrow)] if narrow else [(None, None)]
-    for (partials, running_sum), splits in product(roundings, range(2, max_splits + 1)):
-        for tile, assign, merge, length in product(TILES, ASSIGNMENTS, MERGES, promotions):
-            order = {"splits": splits, "tile": tile, "assign": assign, "merge": merge}
-            yield Plan(**order, promote_every=length, partials=partials, running_sum=running_sum)  # type: ignore[arg-type]
-    yield from (Plan(tile=ROTATIONS.step, rotate=rotate) for rotate in ROTATIONS)
+        yield {"tile": tile, "remainder": "first", "promote_every": length}
+    for narrow, splits in product(_merge_formats(limits), range(2, limits.max_splits + 1)):
+        ways = product(TILES, ("contiguous", "interleaved"), ("serial", "pairwise"), promotions)
+        for tile, assign, merge, length in ways:
+            if limits.k > tile:
+                order = {"splits": splits, "tile": tile, "assign": assign, "merge": merge}
+                yield {**order, "promote_every": length, **narrow}
+    yield from ({"tile": 32, "rotate": start} for start in range(32, LAST_ROTATION + 1, 32))
 
 
-def _arithmetic(plan: Plan, chains: list[Chain]) -> Hashable:
-    """Equal for plans that make the same additions, as adding +0 or swapping two terms changes nothing."""
-    slots = [frozenset(chains[split] for split in slot if chains[split]) for slot in plan.merge_order()]
-    slots = [slot for slot in slots if slot]
-    if not plan.running_sum:
-        slots[:2] = sorted(slots[:2], key=min)
-    promotes = plan.promote_every and plan.promote_every < max(map(chain_length, chains))
-    return tuple(slots), plan.promote_every if promotes else None, plan.partials, plan.running_sum
+def cutlass(limits: Limits) -> Iterator[Fields]:
+    """Splits with a grain and a remainder of their own, perhaps sliced."""
+    for narrow, splits in product(_merge_formats(limits)[:3], range(1, limits.max_splits + 1)):
+        for tile, slices in ((32, 1), (64, 1), (128, 1), (64, 2), (128, 2)):
+            if splits > 1 or not narrow:
+                yield {**CUTLASS, "splits": splits, "tile": tile, "slices": slices, **narrow}
 
 
-def _input_formats(fmt: object, chip: Architecture) -> list[tuple[Format, Format]]:
-    """Libraries can run float32 as tf32 or bf16, and MI200's backward pass runs fp16 as bf16."""
-    named = format_pair(fmt, chip.eight_bit)
-    if named == (FP32, FP32):
-        return [named, (TF32, TF32), (BF16, BF16)]
-    return [named, (BF16, BF16)] if named == (FP16, FP16) and chip.name == "cdna2" else [named]
+def few_tensile(limits: Limits) -> Iterator[Fields]:
+    """Slices and up to `FEW_SPLITS` splits, as Tensile, Composable Kernel and Triton make them."""
+    for fields in _tensile(limits, range(1, min(limits.max_splits, FEW_SPLITS) + 1)):
+        yield fields
+        if limits.lanes and limits.k % fields["tile"]:
+            yield {**fields, "remainder": "padded"}
 
 
-def _formats(member: Unit) -> Hashable:
-    return member.a_format, member.b_format, member.c_format, member.d_format, member.scaling
+def many_tensile(limits: Limits) -> Iterator[Fields]:
+    if not limits.lanes or limits.lanes.width <= 4 * limits.lanes.run:
+        yield from _tensile(limits, range(FEW_SPLITS + 1, limits.max_splits + 1))
+
+
+def rotated(limits: Limits) -> Iterator[Fields]:
+    """One to four interleaved chains, from each of their tiles."""
+    for (splits, slices), tile in product(((1, 1), (1, 2), (2, 1), (1, 4)), DEEP_TILES):
+        if tile >= 16 * slices and splits <= limits.max_splits:
+            order = {"splits": splits, "assign": "interleaved"} if splits > 1 else {"slices": slices}
+            for start in range(tile, min(limits.k // splits, LAST_ROTATION + 1), tile):
+                yield {**order, "tile": tile, "rotate": start}
+
+
+def cores(limits: Limits) -> Iterator[Fields]:
+    """cuBLAS's kernels without a matrix instruction."""
+    yield {}
+    for threads in (2, 4):
+        yield {"splits": threads, "tile": 1, "promote_every": 512 // threads}
+    yield from ({"promote_every": length} for length in (256, 512))
+    for lanes, merge in product((2, 4, 8, 16, 32), ("butterfly", "serial")):
+        for tile in dict.fromkeys((1, 2, 4, 8, max(min(64, -(-limits.k // lanes)), 1))):
+            for length in (None, 16 * tile, 32 * tile):
+                yield {
+                    "splits": lanes,
+                    "tile": tile,
+                    "assign": "interleaved",
+                    "merge": merge,
+                    "promote_every": length,
+                }
+        yield {"splits": lanes, "tile": 1, "merge": merge, "promote_every": 16}
+
+
+def streamed(limits: Limits) -> Iterator[Fields]:
+    """Stream-K on the common grids."""
+    if limits.lanes and limits.lanes.width > 2 * limits.lanes.run:
+        return
+    # A block larger than the result cuts as the smallest that covers it does.
+    heights, widths = (
+        [x for x in _STREAMED_BLOCKS if x < 2 * size or x == _STREAMED_BLOCKS[-1]] for size in limits[:2]
+    )
+    for rows, columns, workgroups in product(heights, widths, _WORKGROUPS):
+        down, across = -(-limits.m // rows), -(-limits.n // columns)
+        groups = dict.fromkeys(min(group, down) for group in ((1, 8, down) if across > 1 else (1,)))
+        parts = ("all", "last", "first") if down * across >= 2 * workgroups else ("all",)
+        for group, part in product(groups, parts if down * across % workgroups else ()):
+            stream = StreamK(workgroups=workgroups, rows=rows, columns=columns, group=group, streamed=part)
+            yield from ({"tile": tile, "stream_k": stream} for tile in TILES[:3] if tile < limits.k)
+
+
+@lru_cache(maxsize=32)
+def choices_of(kind: Kind, limits: Limits, scale_block: int | None) -> list[Choice]:
+    lanes = limits.lanes
+    plans = (
+        Plan(**fields, lane_width=lanes and lanes.width)
+        for fields in kind(limits)
+        if not lanes or not fields["tile"] // fields.get("slices", 1) % (lanes.count * lanes.width)
+    )
+    return distinct(plans, limits.k, lanes, scale_block)
+
+
+def distinct(plans: Iterable[Plan], k: int, lanes: Lanes | None, scale_block: int | None) -> list[Choice]:
+    """The plans, grouped by the additions that they make. Block-wise scales promote those that do not."""
+    choices: dict[Hashable, Choice] = {}
+    for plan in plans:
+        schedule = None
+        if not (plan.stagger or plan.stream_k):
+            promoted = (
+                plan.replace(promote_every=scale_block) if scale_block and not plan.promote_every else plan
+            )
+            schedule = schedule_of(promoted, lanes, k, Variant())
+        key = plan if schedule is None else _additions(schedule)
+        choices.setdefault(key, Choice([], schedule)).plans.append(plan)
+    return list(choices.values())
+
+
+def _tensile(limits: Limits, counts: range) -> Iterator[Fields]:
+    for splits, slices, tile in product(counts, (1, 2, 4), DEEP_TILES):
+        if tile >= 16 * slices and (splits == 1 or limits.k >= tile * splits):
+            for assign in ("interleaved", "balanced", "contiguous") if splits > 1 else ("contiguous",):
+                if assign != "contiguous" or splits <= FEW_SPLITS:
+                    yield {"splits": splits, "tile": tile, "assign": assign, "slices": slices}
+
+
+def _merge_formats(limits: Limits) -> list[Fields]:
+    partials, running_sum = {"partials": limits.narrow}, {"running_sum": limits.narrow}
+    return [{}, partials, running_sum, partials | running_sum] if limits.narrow else [{}]
+
+
+def _additions(schedule: Schedule) -> Hashable:
+    """Equal for schedules that differ only in the order of two terms."""
+    if isinstance(schedule, Chain):
+        return schedule
+    terms = [_additions(term) for term in schedule.terms]
+    if schedule.format:
+        return schedule.format, *terms
+    total = terms[0]
+    for term in terms[1:]:
+        total = frozenset((total, term))
+    return total

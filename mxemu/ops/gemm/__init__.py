@@ -1,18 +1,20 @@
 """`gemm`: a whole library call, with its schedule and its epilogue."""
 
+import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mxemu.formats import Array
+from mxemu.formats import Array, FormatLike, FormatsLike
+from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import spans
-from mxemu.ops.arrays import checked_threads
-from mxemu.ops.gemm.epilogue import finish
-from mxemu.ops.gemm.problem import Problem, problem_of, working_format
-from mxemu.ops.gemm.schedule import Words, accumulate, runnable
-from mxemu.ops.shapes import refuse_oversized
-from mxemu.ops.tensors import like_inputs
-from mxemu.units.lookup import ArchLike, unit
+from mxemu.ops.arrays import as_array, checked_threads, warn
+from mxemu.ops.gemm.job import Job
+from mxemu.ops.gemm.problem import Problem, problem_of
+from mxemu.ops.tensors import is_tensor, like_inputs
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.lookup import ArchLike, chip_or_unit
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.record import Unit
 
@@ -23,7 +25,7 @@ _SAMPLED_OPERANDS = 1 << 22
 def gemm(
     a: Any,
     b: Any,
-    fmt: object,
+    fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     plan: Plan | None = None,
@@ -35,9 +37,9 @@ def gemm(
     scale_b: Any = None,
     scale_block: tuple[int, int, int] | None = None,
     scale_out: Any = None,
-    out: object = None,
+    out: FormatLike | None = None,
     saturate: bool | None = None,
-    acc: object = None,
+    acc: FormatsLike | None = None,
     instruction: str | None = None,
     strict: bool = False,
     threads: int | None = None,
@@ -51,31 +53,41 @@ def gemm(
         y = y + bias
         y = y * scale_out      only for an `out` of at most 8 bits
 
-    and y is rounded to `out`, nearest-even. Factors default to 1, `out` to fp32, and `saturate` to whether
-    `out` has at most 8 bits. For fp64 operands, read fp64 for fp32.
+    and y is rounded to `out`, nearest-even unless the plan says otherwise. Factors default to 1, `out` to
+    fp32, and `saturate` to whether `out` has at most 8 bits. For fp64 operands, read fp64 for fp32; on an
+    integer unit, read int32 if every term is an integer and `out` is no float.
 
-    scale_a is a scalar or [M, 1], and scale_b a scalar or [1, N]. With `scale_block=(m, n, k)` they are
-    [ceil(M / m), ceil(K / k)] and [ceil(K / k), ceil(N / n)], and scale each promoted piece instead.
+    scale_a is a scalar or [M, 1], and scale_b a scalar or [1, N]. In ue8m0 or ue4m3, and with one for each
+    block of k, they are the instruction's own, as in `mfma`. With `scale_block=(m, n, k)` they are
+    [ceil(M / m), ceil(K / k)] and [ceil(K / k), ceil(N / n)], and scale each promoted piece in fp32.
     c and bias broadcast to the result. The other arguments are as in `mfma`.
+
+    Returns an array, or a tensor without a gradient if a, b or c is a tensor. Raises `InputError` for
+    shapes that do not fit, or a plan that the unit cannot run.
     """
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_block": scale_block, "scale_out": scale_out}
-    problem = problem_of(a, b, c, alpha=alpha, beta=beta, bias=bias, out=out, saturate=saturate, **scales)
-    chosen = unit(arch, fmt, acc=acc, instruction=instruction)
+    terms = {"alpha": alpha, "beta": beta, "bias": bias, **scales}
+    problem = problem_of(a, b, c, scaled=is_scaled(arch), out=out, saturate=saturate, **terms)
+    chosen = problem.unit(arch, fmt, acc, instruction)
     result = solve(problem, chosen, checked_plan(plan), strict=strict, threads=checked_threads(threads))
+    if scale_block is not None:
+        _warn_of_own_scales(chosen, scale_block, as_array(scale_a, "scale_a"), as_array(scale_b, "scale_b"))
+    _warn_of_gradients(a=a, b=b, c=c, **terms)
     return like_inputs(result, a, b, c)
+
+
+def is_scaled(arch: ArchLike) -> bool:
+    """Whether `arch` is one unit, which takes scales."""
+    chosen = chip_or_unit(arch)
+    return isinstance(chosen, Unit) and chosen.scaling is not None
 
 
 def solve(
     problem: Problem, chosen: Unit, plan: Plan, *, strict: bool = False, threads: int | None = None
 ) -> Array:
     """The result of a checked problem, in the output format's dtype."""
-    plan = runnable(plan, chosen, problem)
-    output, working = problem.output(chosen), working_format(chosen)
-    # The accumulators and the result; in a merge, also a slot, a partial and their sum.
-    refuse_oversized(problem.shape.result, working.dtype.itemsize * (2 if plan.splits == 1 else 4))
-    terms = problem.terms_for(chosen).rounded(working, strict=strict)
-    words = Words.of(problem, chosen, plan.input_rounding, strict=strict)
-    return finish(accumulate(chosen, words, plan, threads), terms, output).reshape(problem.shape.result)
+    job = Job.of(problem, chosen, plan, strict=strict)
+    return job.run(partial(multiply, threads=threads)).reshape(problem.shape.result)
 
 
 def solve_at(
@@ -92,3 +104,33 @@ def solve_at(
     for span in spans(places.size, max(_SAMPLED_OPERANDS // max(problem.shape.k, 1), 1)):
         result[span] = solve(problem.at(places[span]), chosen, plan, strict=strict, threads=threads)
     return result
+
+
+def _warn_of_own_scales(chosen: Unit, block: tuple[int, int, int], *scales: Array) -> None:
+    """Warn if an instruction of the chip could have taken these very scales."""
+    chip, inputs = ARCHITECTURES.get(chosen.arch), (chosen.a_format, chosen.b_format)
+    for other in chip.units if chip else ():
+        if not other.scaling or (other.a_format, other.b_format) != inputs or other.scaling.block != block[2]:
+            continue
+        fmt = other.scaling.format
+        with np.errstate(all="ignore"):
+            values = (x.astype(np.float64) for x in scales)
+            held = all(np.array_equal(x, x.astype(fmt.dtype).astype(x.dtype), equal_nan=True) for x in values)
+        if held:
+            warn(
+                f"scale_block applies the scales in fp32, outside the unit, but {other} takes them "
+                f"itself, which can give other bits. For those, pass {fmt} scales [M, K / {block[2]}] "
+                f"and [K / {block[2]}, N] without scale_block",
+                UserWarning,
+            )
+            return
+
+
+def _warn_of_gradients(**given: Any) -> None:
+    wanting = [name for name, x in given.items() if is_tensor(x) and x.requires_grad]
+    if wanting and sys.modules["torch"].is_grad_enabled():
+        warn(
+            f"gemm passes no gradient back to {' and '.join(wanting)}; detach the tensors, "
+            "or multiply them under mxemu.torch.emulate, which does",
+            UserWarning,
+        )

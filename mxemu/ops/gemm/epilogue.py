@@ -1,6 +1,7 @@
 """What a library does with a finished accumulator: scale it, add c and the bias, and cast it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,10 @@ class Terms(NamedTuple):
     bias: Array | None = None
     scale_out: Array | None = None
 
+    @property
+    def given(self) -> list[Array]:
+        return [x for x in self if x is not None]
+
     def map(self, change: Callable[[Array], Array]) -> "Terms":
         return Terms._make(x if x is None or not x.ndim else change(x) for x in self)
 
@@ -37,55 +42,122 @@ class Terms(NamedTuple):
         )
 
 
-class Output(NamedTuple):
+class Scale(NamedTuple):
+    """y times the product of `factors`. They are multiplied from the last, and each product is rounded."""
+
+    name: str
+    factors: tuple[Array, ...]
+    from_zero: bool
+    """Whether it is fma(y, product, +0), which makes an exact zero positive."""
+
+
+class Add(NamedTuple):
+    """y + addend, or fma(weight, addend, y)."""
+
+    name: str
+    addend: Array
+    weight: Array | None = None
+
+
+class Cast(NamedTuple):
     format: Format
     saturate: bool
+    rounding: str = "rne"
 
 
-def finish(accumulators: Array, terms: Terms, output: Output) -> Array:
-    """The result, from accumulators[..., M, N] and terms in the same dtype."""
-    with ieee_mode(), np.errstate(all="ignore"):
+Step = Scale | Add | Cast
+Part = tuple[int | slice, ...]
+
+
+class Epilogue(NamedTuple):
+    """The accumulator is converted to `working`, in which each step rounds once. The last is a cast."""
+
+    working: Format
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, working: Format, terms: Terms, cast: Cast, after_cast: str | None = None) -> "Epilogue":
+        """From terms in the working format. A multiplication by 1 is left out: it would change no bit."""
+        factors = tuple(x for x in (terms.alpha, terms.scale_a, terms.scale_b) if x is not None)
+        first = Scale("alpha", factors, True) if factors else Add("zero", np.zeros((), working.dtype))
+        additions = []
+        if terms.c is not None and terms.beta != 0:
+            additions.append(Add("c", terms.c, None if terms.beta == 1 else terms.beta))
+        if terms.bias is not None:
+            additions.append(Add("bias", terms.bias))
+        late = [step for step in additions if after_cast in ("c", step.name)]
+        steps: list[Step] = [first, *additions[: len(additions) - len(late)]]
+        if terms.scale_out is not None:
+            steps.append(Scale("scale_out", (terms.scale_out,), False))
+        steps.append(cast)
+        for step in late:
+            steps += [step, cast._replace(rounding="rne")]
+        return cls(working, tuple(steps))
+
+    @property
+    def out(self) -> Format:
+        assert isinstance(self.steps[-1], Cast)
+        return self.steps[-1].format
+
+    def finish(self, accumulators: Array) -> Array:
+        """The result, from accumulators[..., M, N]."""
         if accumulators.size <= _CHUNK:
-            return _cast(scaled(accumulators, terms), output)
-        result = np.empty(accumulators.shape, output.format.dtype)
-        whole = terms.map(lambda x: np.broadcast_to(x, result.shape))
+            return self.run(accumulators, self.steps)
+        result = np.empty(accumulators.shape, self.out.dtype)
         for part in _chunks(result.shape):
-            own = whole.map(lambda x, part=part: x[part])  # type: ignore[misc]
-            result[part] = _cast(scaled(accumulators[part], own), output)
+            result[part] = self.run(accumulators, self.steps, part)
         return result
 
+    def run(self, accumulators: Array, steps: Iterable[Step], part: Part | None = None) -> Array:
+        """What some of the steps make of the accumulators, or of a part of them."""
 
-def scaled(accumulators: Array, terms: Terms) -> Array:
-    """All but the cast. A step that is left out, a multiplication by 1, would change no bit."""
-    one, zero = np.ones((), accumulators.dtype), np.zeros((), accumulators.dtype)
-    alpha, scale_a, scale_b, beta = (one if x is None else x for x in terms[:4])
-    if terms.alpha is terms.scale_a is terms.scale_b is None:
-        y = accumulators + zero
-    else:
-        y = fma(accumulators, alpha * (scale_a * scale_b), zero)
-    if terms.c is not None and beta != 0:
-        y = y + terms.c if beta == 1 else fma(beta, terms.c, y)
-    if terms.bias is not None:
-        y += terms.bias
-    if terms.scale_out is not None:
-        y *= terms.scale_out
-    return np.asarray(y)
+        def own(x: Array) -> Array:
+            return np.broadcast_to(x, accumulators.shape)[part] if part and x.ndim else x
+
+        y = own(accumulators)
+        with ieee_mode(), np.errstate(all="ignore"):
+            for step in steps:
+                y = y.astype(self.working.dtype, copy=False)
+                match step:
+                    case Scale(_, factors, from_zero):
+                        gain = np.asarray(reduce(np.multiply, map(own, reversed(factors))))
+                        y = fma(y, gain, np.zeros((), y.dtype)) if from_zero else y * gain
+                    case Add(_, addend, weight):
+                        y = y + own(addend) if weight is None else fma(weight, own(addend), y)
+                    case Cast():
+                        y = _cast(y, step)
+        return y
 
 
-def _cast(y: Array, output: Output) -> Array:
-    fmt = output.format
-    if output.saturate:
+def _cast(y: Array, cast: Cast) -> Array:
+    fmt = cast.format
+    if fmt.is_integer:
+        return y
+    if cast.saturate:
         y = np.clip(y, -fmt.largest, fmt.largest)
+    if cast.rounding != "rne" and fmt.bits < 8 * y.itemsize:
+        y = _rounded(y, fmt, cast.rounding)
     if y.dtype == FP64.dtype and fmt.bits < FP32.bits:
         y = _narrowed_to_odd(y)
     result = y.astype(fmt.dtype, copy=False)
     # Without saturation, a format that has no Inf overflows to NaN.
-    nans = np.isnan(y if output.saturate or fmt.inf_word is not None else result)
+    nans = np.isnan(y if cast.saturate or fmt.inf_word is not None else result)
     if nans.any():
         if fmt.nan_word is None:
             raise InputError(f"the result holds a NaN, and {fmt} has none; choose another out format")
         result.view(fmt.word_dtype)[nans] = fmt.sign_mask - (fmt.specials is not Specials.FNUZ)
     return result
+
+
+def _rounded(y: Array, fmt: Format, rounding: str) -> Array:
+    """y on the format's grid, toward zero ("rz") or to nearest with ties away from it."""
+    ulp_exponents = np.maximum(np.frexp(y)[1] - 1, fmt.emin) - fmt.fraction_bits
+    fractions, ulps = np.modf(np.ldexp(np.abs(y), -ulp_exponents))
+    if rounding == "rz":
+        magnitudes = np.where(np.isinf(y), ulps, np.minimum(np.ldexp(ulps, ulp_exponents), fmt.largest))
+    else:
+        magnitudes = np.ldexp(ulps + (fractions >= 0.5), ulp_exponents)
+    return np.asarray(np.copysign(magnitudes, y))
 
 
 def _narrowed_to_odd(y: Array) -> Array:
@@ -95,7 +167,7 @@ def _narrowed_to_odd(y: Array) -> Array:
     return np.asarray(words.view(np.float32))
 
 
-def _chunks(shape: tuple[int, ...]) -> list[tuple[int | slice, ...]]:
+def _chunks(shape: tuple[int, ...]) -> list[Part]:
     axis, inner = len(shape) - 1, 1
     while axis and inner * shape[axis] <= _CHUNK:
         axis, inner = axis - 1, inner * shape[axis]

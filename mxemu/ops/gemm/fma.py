@@ -10,7 +10,9 @@ from mxemu.kernels.jit import kernel
 
 
 def fma(x: Array, y: Array, z: Array) -> Array:
-    """x * y + z with one rounding, for arrays of one float type that broadcast. Call it in `ieee_mode`."""
+    """x * y + z with one rounding, for arrays of one type that broadcast. Call it in `ieee_mode`."""
+    if x.dtype.kind == "i":
+        return np.asarray(x * y + z)
     result = np.empty(np.broadcast_shapes(x.shape, y.shape, z.shape), x.dtype)
     result[...] = z
     factors = np.empty((2, *result.shape), x.dtype)

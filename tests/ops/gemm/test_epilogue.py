@@ -168,7 +168,7 @@ def test_what_cannot_work_is_refused_by_name(keywords, message):
 def test_units_that_cannot_run_a_plan_are_refused():
     with pytest.raises(ValueError, match="accumulates in fp64"):
         gemm([[1]], [[1]], "fp64", "h100", plan=Plan(promote_every=128))
-    with pytest.raises(ValueError, match=r"use mxemu\.mfma"):
+    with pytest.raises(ValueError, match="needs scale_a and scale_b"):
         gemm([[1]], [[1]], None, mxemu.unit("b200", "e2m1", scale="ue8m0"))
 
 

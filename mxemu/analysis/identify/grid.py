@@ -1,0 +1,129 @@
+"""Many plans on many units at once. They share the gathering of k, the kernel's calls and the merges."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mxemu.analysis.identify.space import Choice
+from mxemu.errors import InputError
+from mxemu.formats import Array
+from mxemu.kernels.operands import spans
+from mxemu.ops.gemm.chains import Multiply, Words, add_up, check_scales, run_chains
+from mxemu.ops.gemm.job import runnable
+from mxemu.ops.gemm.problem import Problem
+from mxemu.units.plan import Plan, lanes_for, schedule_of, variant_at
+from mxemu.units.plan.blocks import Place
+from mxemu.units.plan.schedule import Schedule, chains_in
+from mxemu.units.record import Unit
+
+# Words of operands and results in one batch.
+BATCH_WORDS = 1 << 23
+
+
+class Candidate(NamedTuple):
+    units: tuple[Unit, ...]
+    """They compute the same under this plan."""
+    plan: Plan
+    call: str = "gemm"
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Candidates by [ending, choice, group], for units that take the same words through the same lanes."""
+
+    problem: Problem
+    endings: Sequence[Plan]
+    """Only their output's rounding, and the place of the cast, count."""
+    choices: Sequence[Choice]
+    groups: Sequence[list[Unit]]
+    input_rounding: str | None
+
+    @cached_property
+    def possible(self) -> Array:
+        """Whether each candidate can run."""
+        columns: dict[Hashable, list[bool]] = {}
+        for unit in self._runners:
+            if (kind := (unit.shape.k, unit.d_format.bits)) not in columns:
+                columns[kind] = [self._plan_for(choice, unit) is not None for choice in self.choices]
+        table = np.array([columns[unit.shape.k, unit.d_format.bits] for unit in self._runners], bool).T
+        return np.broadcast_to(table, (len(self.endings), *table.shape))
+
+    def candidate(self, ending: int, choice: int, group: int) -> Candidate:
+        plan, end = self._plan_for(self.choices[choice], self._runners[group]), self.endings[ending]
+        assert plan is not None
+        units = tuple(unit for unit in self.groups[group] if self._plan_for(Choice([plan], None), unit))
+        ends = {"out_rounding": end.out_rounding, "after_cast": end.after_cast}
+        return Candidate(units, plan.replace(input_rounding=self.input_rounding, **ends))
+
+    def outputs(
+        self, wanted: Array, part: Problem, multiply: Multiply
+    ) -> Iterator[tuple[tuple[Array, ...], Array]]:
+        """In batches that cover the wanted candidates: an index of the grid, and words[..., output] there."""
+        endings, choices, groups = (np.flatnonzero(wanted.any(axes)) for axes in ((1, 2), (0, 2), (0, 1)))
+        units = [self._runners[group] for group in groups]
+        if not units:
+            return
+        size = math.prod(part.shape.result)
+        epilogues = [part.epilogue(units[0], self.endings[ending]) for ending in endings]
+        for span in spans(len(choices), max(BATCH_WORDS // (size * len(units) * len(endings)), 1)):
+            own = [self.choices[choice] for choice in choices[span]]
+            if all(choice.schedule for choice in own):
+                totals = self._totals([x.schedule for x in own if x.schedule], units, part, multiply)
+            else:
+                each = (part.at(np.array([place])) for place in range(size))
+                totals = np.concatenate(
+                    [self._totals(self._at(own, one), units, one, multiply) for one in each], 2
+                )
+                totals = totals.reshape(len(own), len(units), *part.shape.batch, part.shape.m, part.shape.n)
+            words = np.array([x.finish(totals).view(x.out.word_dtype) for x in epilogues])
+            yield np.ix_(endings, choices[span], groups), words.reshape(*words.shape[:3], -1)
+
+    @cached_property
+    def _runners(self) -> list[Unit]:
+        """Of each group, the unit with the shortest K, which the most plans fit."""
+        return [min(group, key=lambda unit: unit.shape.k) for group in self.groups]
+
+    def _plan_for(self, choice: Choice, unit: Unit) -> Plan | None:
+        for plan in choice.plans:
+            try:
+                runnable(self.problem, unit, plan)
+                if choice.schedule:
+                    check_scales(self.problem, unit, choice.schedule)
+            except InputError:
+                continue
+            return plan
+        return None
+
+    def _at(self, choices: list[Choice], one: Problem) -> list[Schedule]:
+        """Each choice's schedule for a sample of one output."""
+        assert one.sites
+        place = Place(int(one.sites.rows[0]), int(one.sites.columns[0]), one.sites.m, one.sites.n)
+        built: dict[Hashable, Schedule] = {}
+        schedules = []
+        for (plan, *_), schedule in choices:
+            if schedule is None:
+                variant = variant_at(plan, one.shape.k, place)
+                key = variant, *(value for name, value in vars(plan).items() if name != "stream_k")
+                if (schedule := built.get(key)) is None:
+                    unit, plan = self._runners[0], one.promoted(plan)
+                    schedule = built[key] = schedule_of(plan, lanes_for(plan, unit), one.shape.k, variant)
+            schedules.append(schedule)
+        return schedules
+
+    def _totals(
+        self, schedules: list[Schedule], units: list[Unit], part: Problem, multiply: Multiply
+    ) -> Array:
+        """accumulators[schedule, unit, ..., M, N]."""
+        words, (batch, m, n, k, _) = Words.of(part, units[0], self.input_rounding), part.shape
+        different = list({id(schedule): schedule for schedule in schedules}.values())
+        size = math.prod(batch) * ((m + n) * max(k, 1) + m * n * len(units) * 32)
+        totals = {}
+        for span in spans(len(different), max(BATCH_WORDS // size, 1)):
+            chains = (chain for schedule in different[span] for chain in chains_in(schedule))
+            partials = run_chains(units, words, chains, multiply)
+            totals |= {id(schedule): add_up(schedule, partials.__getitem__) for schedule in different[span]}
+        return np.array([totals[id(schedule)] for schedule in schedules])

@@ -1,0 +1,90 @@
+"""What `identify` returns, and its text."""
+
+import textwrap
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from mxemu.units.plan import Plan
+from mxemu.units.record import Unit
+
+_PLANS_SHOWN, _INSTRUCTIONS_SHOWN = 4, 2
+
+
+class Match(NamedTuple):
+    unit: Unit
+    plan: Plan
+    mismatches: int
+    """On the whole result."""
+    call: str
+    """Either "gemm", or "mfma" if c starts the chain; the plan then gives only the input rounding."""
+
+
+@dataclass(frozen=True, repr=False)
+class Identification:
+    matches: list[Match]
+    """What reproduces every bit, simplest plan first. Of plans with the same additions, one is listed."""
+    nearest: list[Match]
+    """If nothing does, the best that was found, fewest mismatches first."""
+    outputs: int
+    tried: int
+    """How many computations were candidates."""
+    unconfirmed: int
+    """How many of them were left untried on the whole, because so many matched already."""
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def text(self, *, everything: bool = False, width: int = 80) -> str:
+        """The verdict, then the first few plans with their units, or `everything`."""
+        groups = defaultdict(list)
+        for match in self.matches or self.nearest:
+            groups[match.call, match.plan, match.mismatches, match.unit.formats_label].append(match.unit)
+        verdict = "Exact matches" if self.matches else "No match. Nearest misses"
+        lines = [f"{verdict} on {self.outputs:,} outputs, from {self.tried:,} candidates:"]
+        shown = len(groups) if everything else _PLANS_SHOWN
+        for (call, plan, mismatches, formats), units in islice(groups.items(), shown):
+            missed = f"{mismatches:,} wrong: " if mismatches else ""
+            lines.append(f"  {missed}{call}, {formats}, {plan}")
+            lines += [f"    {line}" for line in _unit_lines(units, everything)]
+        if len(groups) > shown and self.matches:
+            lines.append(f"  and {len(groups) - shown:,} more plans: these data tell few candidates apart")
+        if self.unconfirmed:
+            lines.append(f"  {self.unconfirmed:,} more may match; exhaustive=True tries them on the whole")
+        return "\n".join(
+            textwrap.fill(x, width, subsequent_indent=" " * 6, break_on_hyphens=False) for x in lines
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as JSON can hold it."""
+        return {
+            "outputs": self.outputs,
+            "tried": self.tried,
+            "unconfirmed": self.unconfirmed,
+            "matches": [_entry(match) for match in self.matches],
+            "nearest": [_entry(match) for match in self.nearest],
+        }
+
+
+def _entry(match: Match) -> dict[str, Any]:
+    unit = match.unit
+    return {
+        "arch": unit.arch,
+        "instruction": unit.instruction,
+        "formats": unit.formats_label,
+        "call": match.call,
+        "plan": match.plan.to_dict(),
+        "mismatches": match.mismatches,
+    }
+
+
+def _unit_lines(units: list[Unit], everything: bool) -> list[str]:
+    instructions = defaultdict(list)
+    for unit in units:
+        instructions["custom " * unit.custom + unit.arch].append(unit.instruction)
+    most = len(units) if everything else _INSTRUCTIONS_SHOWN
+    return [
+        f"{arch}: {', '.join(names[:most])}" + f" and {len(names) - most} more" * (len(names) > most)
+        for arch, names in instructions.items()
+    ]

@@ -1,0 +1,121 @@
+"""Finds a rotation of k that differs from one block of rows, or of columns, to the next.
+
+Whatever matches the first band of outputs is right but for the rotation. Each rotation is then tried on
+some outputs of every band, and the simplest stagger that fits those is run on the whole.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from mxemu.analysis.identify.grid import Candidate, Grid
+from mxemu.analysis.identify.search import Search
+from mxemu.analysis.identify.space import DEEP_TILES, Choice, distinct
+from mxemu.errors import InputError
+from mxemu.formats import Array
+from mxemu.units.plan import Plan, lanes_for
+from mxemu.units.plan.blocks import AXES, Stagger
+
+BAND = 16
+"""A block's size is a multiple of this."""
+_LARGEST_BLOCK = 512
+_BASES, _ATTEMPTS, _OUTPUTS_PER_BAND = 4, 8, 12
+
+
+def find_staggers(search: Search, grids: Sequence[Grid]) -> list[Candidate]:
+    """Staggered forms of the grids' candidates that match on the whole."""
+    problem = search.problem
+    for axis in AXES:
+        lines = problem.lines(axis)
+        first = lines // BAND == lines.min() // BAND
+        if first.all():
+            continue
+        part = problem.at(np.flatnonzero(first)) if problem.sites else problem.first(axis, BAND)
+        band = Search(part, search.expected[first], search.out, search.seed, search.threads)
+        # With a 16-bit result, one band can let wrong orders through, so each gets its turn.
+        for grid in grids:
+            bases = band.find(grid, _BASES)
+            if matches := [x for base in bases for x in _staggered(search, base, axis, lines)]:
+                return matches
+    return []
+
+
+def _staggered(search: Search, base: Candidate, axis: str, lines: Array) -> Iterator[Candidate]:
+    """The base with the stagger that matches, if there is one."""
+    wrong = search.wrong_outputs(base)
+    for plan in _retiled(base, search.problem.shape.k):
+        turns = range(0, search.problem.shape.k // plan.splits + 1, plan.tile)
+        grid = _rotations(search, base, plan, turns)
+        places, right, fresh = np.empty(0, np.intp), np.empty((len(turns), 0), bool), wrong
+        for _ in range(_ATTEMPTS):
+            fresh = _spread(fresh, lines, search.seed)
+            places, right = np.append(places, fresh), np.hstack([right, _right(search, grid, fresh)])
+            if (stagger := _fitted(right, lines[places], int(lines.max()) + 1, axis, plan.tile)) is None:
+                break
+            candidate = base._replace(plan=plan.replace(stagger=stagger))
+            search.tried += 1
+            if not (fresh := search.wrong_outputs(candidate)).size:
+                yield candidate
+                return
+
+
+def _retiled(base: Candidate, k: int) -> list[Plan]:
+    """The base unrotated, with the finest tile for each length of the tail, which a rotation leaves last."""
+    plan, unit = base.plan.replace(rotate=0), base.units[0]
+    by_tail: dict[int, Plan] = {}
+    for tile in sorted({plan.tile, *DEEP_TILES}):
+        try:
+            other = plan.replace(tile=tile)
+            other.replace(rotate=tile).check_for(unit)
+        except InputError:
+            continue
+        if other.schedule(unit, k) == plan.schedule(unit, k):
+            by_tail.setdefault(k % tile, other)
+    return list(by_tail.values())
+
+
+def _rotations(search: Search, base: Candidate, plan: Plan, turns: range) -> Grid:
+    problem, lanes = search.problem, lanes_for(plan, base.units[0])
+    block = problem.block_scales and problem.block_scales.block
+    choices: list[Choice] = [
+        distinct([plan.replace(rotate=x)], problem.shape.k, lanes, block)[0] for x in turns
+    ]
+    return Grid(problem, [plan], choices, [list(base.units[:1])], plan.input_rounding)
+
+
+def _right(search: Search, grid: Grid, places: Array) -> Array:
+    """[rotation, output]: whether it gives the expected word."""
+    right = np.zeros((*grid.possible.shape, places.size), bool)
+    for index, words in grid.outputs(grid.possible, search.problem.at(places), search.multiply):
+        right[index] = words == search.expected[places]
+    return right[0, :, 0]
+
+
+def _spread(wrong: Array, lines: Array, seed: int) -> Array:
+    """A few of these outputs from each band."""
+    wrong = np.random.default_rng(seed).permutation(wrong)
+    wrong = wrong[np.argsort(lines[wrong] // BAND, kind="stable")]
+    bands = lines[wrong] // BAND
+    return np.asarray(wrong[np.arange(wrong.size) - np.searchsorted(bands, bands) < _OUTPUTS_PER_BAND])
+
+
+def _fitted(right: Array, lines: Array, size: int, axis: str, tile: int) -> Stagger | None:
+    """The simplest stagger under which every output, in these rows or columns, is right."""
+    tables = {}
+    for block in range(min(_LARGEST_BLOCK, (size - 1) // BAND * BAND), 0, -BAND):
+        # fits[i, turn]: whether block i can start at that turn
+        fits = np.ones((-(-size // block), len(right)), bool)
+        np.logical_and.at(fits, lines // block, right.T)
+        if fits.any(axis=1).all():
+            tables[block] = fits
+    powers = [1 << i for i in range(len(right).bit_length())]
+    for (block, fits), count, step in product(tables.items(), powers[1:], powers):
+        if count * step < len(right) and fits[range(len(fits)), np.arange(len(fits)) % count * step].all():
+            return Stagger(axis=axis, block=block, step=step * tile, count=count)
+    for block, fits in tables.items():
+        for period in range(1, len(fits) + 1):
+            shared = np.array([fits[i::period].all(axis=0) for i in range(period)])
+            if shared.any(axis=1).all():
+                return Stagger(axis=axis, block=block, starts=tuple((shared.argmax(axis=1) * tile).tolist()))
+    return None

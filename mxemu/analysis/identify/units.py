@@ -1,0 +1,96 @@
+"""The units that `identify` tries, and which of them cannot differ."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import product
+
+from mxemu.errors import InputError
+from mxemu.formats import BF16, FP16, FP32, TF32, Format, FormatsLike
+from mxemu.ops.gemm.chains import Words
+from mxemu.ops.gemm.problem import Problem
+from mxemu.units.architectures import ARCHITECTURES, Architecture
+from mxemu.units.lookup import ArchLike, chip_or_unit, format_pair
+from mxemu.units.plan import ROUNDINGS
+from mxemu.units.record import Unit
+
+
+def candidate_units(
+    problem: Problem,
+    archs: Sequence[ArchLike] | None,
+    fmt: FormatsLike,
+    acc: FormatsLike | None,
+    instruction: str | None,
+    out: Format,
+) -> tuple[list[Unit], list[Unit]]:
+    """The units of these GPUs, or of all, for these formats; then those with less precision than claimed."""
+    claimed: list[Unit] = []
+    narrower: list[Unit] = []
+    refusals = []
+    accumulators = [acc] if acc is not None else [None, out] if out in (FP16, BF16) else [None]
+    for arch in ARCHITECTURES if archs is None else archs:
+        chip = chip_or_unit(arch)
+        if isinstance(chip, Unit):
+            claimed.append(problem.unit(chip, fmt, acc, instruction))
+            continue
+        for index, (inputs, accumulator) in enumerate(product(_input_formats(fmt, chip), accumulators)):
+            try:
+                default = problem.unit(chip.name, inputs, accumulator, instruction)
+            except InputError as refusal:
+                refusals.append(refusal)
+                continue
+            others = [x for x in chip.units if instruction is None and _role(x) == _role(default)]
+            (narrower if index else claimed).extend([default, *others])
+    if not claimed + narrower:
+        raise InputError(f"no GPU that was searched can run this; for one, {refusals[0]}")
+    return list(dict.fromkeys(claimed)), list(dict.fromkeys(narrower))
+
+
+def able_units(units: list[Unit], problem: Problem, strict: bool) -> list[Unit]:
+    """The units whose formats can take the operands."""
+    able, refusals = [], []
+    for group in grouped(units, reading):
+        try:
+            Words.of(problem, group[0], None, strict=strict)
+            able += group
+        except InputError as refusal:
+            refusals.append(refusal)
+    if not able:
+        raise refusals[0]
+    return sorted(able, key=units.index)
+
+
+def input_roundings(problem: Problem, unit: Unit) -> Sequence[str | None]:
+    """The input roundings that can differ on these operands."""
+    if unit.a_format is not TF32:
+        return [None]
+    words = Words.of(problem, unit, None)
+    return ROUNDINGS if any((x % (1 << TF32.padding_bits)).any() for x in (words.a, words.b)) else [None]
+
+
+def reading(unit: Unit) -> Hashable:
+    """Equal for units that take the same words."""
+    return unit.a_format, unit.b_format, unit.scaling, unit.sparsity, unit.d_format.is_integer
+
+
+def arithmetic(unit: Unit) -> Hashable:
+    """Equal for units that compute the same. K sets only the padding, which can change only a -0."""
+    return _role(unit), unit.datapath, unit.custom and unit.shape.k
+
+
+def grouped(units: Iterable[Unit], key: Callable[[Unit], Hashable]) -> list[list[Unit]]:
+    groups = defaultdict(list)
+    for member in units:
+        groups[key(member)].append(member)
+    return list(groups.values())
+
+
+def _input_formats(fmt: FormatsLike, chip: Architecture) -> list[tuple[Format, Format]]:
+    """Libraries can run float32 as tf32 or bf16, and MI200's backward pass runs fp16 as bf16."""
+    named = format_pair(fmt, chip.eight_bit)
+    if named == (FP32, FP32):
+        return [named, (TF32, TF32), (BF16, BF16)]
+    return [named, (BF16, BF16)] if named == (FP16, FP16) and chip.name == "cdna2" else [named]
+
+
+def _role(unit: Unit) -> Hashable:
+    return reading(unit), unit.c_format, unit.d_format

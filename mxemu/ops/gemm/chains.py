@@ -1,0 +1,201 @@
+"""A schedule at work: each chain's k gathered and run through the kernels, and the results added up."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mxemu.errors import InputError
+from mxemu.formats import FP32, TF32, Array, Format
+from mxemu.kernels.float_mode import ieee_mode
+from mxemu.kernels.operands import Operands, Scales
+from mxemu.ops.arrays import operand_words, round_to_words
+from mxemu.ops.gemm.problem import Change, Problem, working_format
+from mxemu.ops.scales import scale_words
+from mxemu.ops.shapes import Dimensions
+from mxemu.units.plan.schedule import Chain, Schedule, chains_in
+from mxemu.units.record import Unit
+
+# Up to this many words of operands and results, a kernel call costs more than copying them does.
+_WORTH_STACKING = 1 << 18
+_ONE = np.ones((1, 1), np.float32)
+
+
+class Multiply(Protocol):
+    """`kernels.engine.multiply` or the GPU's, with its options bound."""
+
+    def __call__(self, unit: Unit, operands: Operands, c: Array, /) -> Array: ...
+
+
+class Words(NamedTuple):
+    """A problem's operands in a unit's formats."""
+
+    a: Array
+    b: Array
+    scales: Scales | None
+    """The block-wise scales outside the unit, as float32."""
+    unit_scales: Scales | None
+    batch: Dimensions
+
+    @classmethod
+    def of(cls, problem: Problem, unit: Unit, input_rounding: str | None, *, strict: bool = False) -> "Words":
+        def single(x: Array, name: str) -> Array:
+            return operand_words(x, FP32, name, strict=strict).view(np.float32)
+
+        outer = problem.block_scales
+        return cls(
+            _input_words(problem.a, unit.a_format, "a", input_rounding, strict),
+            _input_words(problem.b, unit.b_format, "b", input_rounding, strict),
+            outer and Scales(single(outer.a, "scale_a"), single(outer.b, "scale_b"), outer.block),
+            scale_words(unit, problem.unit_scales, problem.shape),
+            problem.shape.batch,
+        )
+
+    def select(self, rows: Change, columns: Change) -> "Words":
+        """With these functions applied to all that goes with a's rows, and with b's columns."""
+        a, b = rows(self.a), columns(self.b)
+        outer, own = (x and Scales(rows(x.a), columns(x.b), x.block) for x in (self.scales, self.unit_scales))
+        return Words(a, b, outer, own, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+
+
+def accumulate(unit: Unit, words: Words, schedule: Schedule, multiply: Multiply) -> Array:
+    """The accumulators [..., M, N] that the schedule gives."""
+    (m, k), n = words.a.shape[-2:], words.b.shape[-1]
+    chains = list(chains_in(schedule))
+    if math.prod(words.batch) * (m * n * len(chains) + (m + n) * k) <= _WORTH_STACKING:
+        return np.asarray(add_up(schedule, run_chains([unit], words, chains, multiply).__getitem__)[0])
+    # One chain at a time, so that memory does not grow with their number.
+    return add_up(
+        schedule, lambda chain: run_chains([unit], words, [chain], multiply)[chain][0], in_place=True
+    )
+
+
+def run_chains(
+    units: Sequence[Unit], words: Words, chains: Iterable[Chain], multiply: Multiply
+) -> dict[Chain, Array]:
+    """Each chain's results [unit, ..., M, N]. Chains of one length share a call of the kernel."""
+    alike = defaultdict(list)
+    for chain in dict.fromkeys(chains):
+        alike[chain.length, chain.promote_every].append(chain)
+    partials: dict[Chain, Array] = {}
+    for stack in alike.values():
+        operands = _stacked(words, stack, math.lcm(*(unit.shape.k for unit in units)))
+        results = [_run(unit, operands, multiply) for unit in units]
+        partials.update(
+            zip(stack, np.stack(results, 1) if len(units) > 1 else results[0][:, None], strict=True)
+        )
+    return partials
+
+
+def add_up(schedule: Schedule, partial: Callable[[Chain], Array], *, in_place: bool = False) -> Array:
+    """The schedule's sum of every `partial(chain)`. `in_place` overwrites them."""
+
+    def value(node: Schedule) -> Array:
+        if isinstance(node, Chain):
+            return partial(node)
+        total = _through(value(node.terms[0]), node.format)
+        for term in node.terms[1:]:
+            total = _through(np.add(total, value(term), out=total if in_place else None), node.format)
+        return total
+
+    with ieee_mode(), np.errstate(all="ignore"):
+        return value(schedule)
+
+
+def check_scales(problem: Problem, unit: Unit, schedule: Schedule) -> None:
+    """Refuse a schedule that takes k from two blocks of scales where one scale applies."""
+    for chain in chains_in(schedule) if problem.block_scales or unit.scaling else ():
+        if problem.block_scales:
+            scale_blocks(chain, chain.promote_every, problem.block_scales.block)
+        if unit.scaling:
+            scale_blocks(chain, unit.scaling.block, unit.scaling.block)
+
+
+def scale_blocks(chain: Chain, every: int | None, block: int) -> Array:
+    """Which block of scales each `every` places of a chain take; with None, the whole chain."""
+    ks = chain.ks
+    real = np.flatnonzero(ks >= 0)
+    every = every or max(ks.size, 1)
+    blocks, pieces = ks[real] // min(block, 1 << 62), real // every
+    strays = np.flatnonzero((pieces[1:] == pieces[:-1]) & (blocks[1:] != blocks[:-1]))
+    if strays.size:
+        raise InputError(
+            f"the plan puts k = {ks[real[strays[0]]]} and k = {ks[real[strays[0] + 1]]} in one piece, but "
+            f"their scales differ; choose a plan that keeps each piece within a scale block of {block}"
+        )
+    # A piece of nothing but padding takes the scales of the piece before it.
+    latest = np.searchsorted(pieces, np.arange(-(-ks.size // every)), side="right")
+    return np.append(0, blocks)[latest]
+
+
+def _input_words(x: Array, fmt: Format, name: str, rounding: str | None, strict: bool) -> Array:
+    words = operand_words(x, fmt, name, strict=strict)
+    if fmt is TF32 and rounding not in (None, "rz"):
+        return round_to_words(words.view(np.float32), TF32, name, rounding=rounding)
+    return words
+
+
+def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
+    """Operands [chain, ...], for chains of one length that are promoted alike."""
+    m, n, depth = words.a.shape[-2], words.b.shape[-1], chains[0].length
+    lead = (len(chains), *words.batch)
+
+    def full(a: Array, b: Array, count: int) -> tuple[Array, Array]:
+        a, b = (x.reshape(len(x), *[1] * (len(lead) + 2 - x.ndim), *x.shape[1:]) for x in (a, b))
+        return np.broadcast_to(a, (*lead, m, count)), np.broadcast_to(b, (*lead, count, n))
+
+    def gathered(scales: Scales, every: int) -> Scales:
+        blocks = np.array([scale_blocks(chain, every, scales.block) for chain in chains])
+        return Scales(
+            *full(_taken(scales.a, blocks, -1), _taken(scales.b, blocks, -2), blocks.shape[1]), every
+        )
+
+    promotion, every = None, chains[0].promote_every
+    if words.scales:
+        promotion = gathered(words.scales, every or depth + -depth % instruction_k or instruction_k)
+    elif every:
+        promotion = Scales(*full(_ONE[None], _ONE[None], -(-depth // every)), every)
+    own = words.unit_scales and gathered(words.unit_scales, words.unit_scales.block)
+
+    if len(chains) == 1 and depth and all(parts := [run.span for run in chains[0].tiles]):
+        a, b = (
+            _joined([words.a[None, ..., x] for x in parts], -1),
+            _joined([words.b[None, ..., x, :] for x in parts], -2),
+        )
+    else:
+        ks = np.array([chain.ks for chain in chains])
+        a, b = _taken(words.a, ks, -1), _taken(words.b, ks, -2)
+    return Operands(*full(a, b, depth), own, promotion)
+
+
+def _joined(parts: list[Array], axis: int) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def _taken(x: Array, indices: Array, axis: int) -> Array:
+    """[chain, ...]: x at indices[chain] along its last axis or the one before, and zero at -1."""
+    if axis == -2 and (x.shape[-1] == 1 or x.mT.flags.c_contiguous):
+        return _taken(x.mT, indices, -1).mT
+    # `take` is the quicker, but would first copy all of an array that is not contiguous.
+    rest = (slice(None),) * (-1 - axis)
+    taken = x.take(indices, axis) if x.flags.c_contiguous else x[..., indices, *rest]
+    if indices.min(initial=0) < 0:
+        taken[..., indices < 0, *rest] = 0
+    return np.moveaxis(taken, axis - 1, 0)
+
+
+def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
+    """The products from +0, in the working format; in fp32 if they are promoted."""
+    shape = (*operands.a.shape[:-1], operands.b.shape[-1])
+    start, result = (FP32, FP32) if operands.promotion else (unit.c_format, unit.d_format)
+    # The kernel copies a whole row of zeros faster than it repeats one.
+    zeros = np.broadcast_to(np.zeros(shape[-1], start.word_dtype), shape)
+    d = multiply(unit, operands, zeros).view(result.dtype)
+    return d if operands.promotion else d.astype(working_format(unit).dtype, copy=False)
+
+
+def _through(x: Array, fmt: Format | None) -> Array:
+    """x rounded to nearest-even in a narrower format, and widened again."""
+    return x if fmt is None else x.astype(fmt.dtype).astype(x.dtype)
