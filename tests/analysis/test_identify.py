@@ -169,7 +169,7 @@ def test_plans_of_ones_own_replace_the_search():
         ({"arch": "h1000"}, "unknown GPU"),
         ({"arch": []}, "arch is empty"),
         ({"arch": "v100"}, "volta has no instruction for bf16"),
-        ({"plan": Plan(promote_every=1)}, "would cut an instruction"),
+        ({"plan": Plan(promote_every=1), "arch": "h100"}, "would cut an instruction"),
         ({"max_splits": 0}, "max_splits must be"),
         ({"scale": 2}, "unknown keyword"),
     ],

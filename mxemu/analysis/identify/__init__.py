@@ -81,6 +81,8 @@ def identify(
             f"d has shape {result.shape} and a @ b {problem.shape.result}: they must be equal, and not empty"
         )
     expected = _expected_words(result, out)
+    if problem.kept is not None and instruction is None:
+        instruction = "sparse"
     claimed, narrower = candidate_units(problem, archs, fmt, acc, instruction, out)
     units = able_units(claimed + narrower, problem, strict)
     rounds = Rounds(problem, units, out, checked_count("max_splits", max_splits, 1, MAX_SPLITS))

@@ -12,7 +12,7 @@ from mxemu.analysis.identify.space import Choice
 from mxemu.errors import InputError
 from mxemu.formats import Array
 from mxemu.kernels.operands import spans
-from mxemu.ops.gemm.chains import Multiply, Words, add_up, check_scales, run_chains
+from mxemu.ops.gemm.chains import Multiply, Words, add_up, check_schedule, run_chains
 from mxemu.ops.gemm.job import runnable
 from mxemu.ops.gemm.problem import Problem
 from mxemu.units.plan import Plan, lanes_for, schedule_of, variant_at
@@ -92,7 +92,7 @@ class Grid:
             try:
                 runnable(self.problem, unit, plan)
                 if choice.schedule:
-                    check_scales(self.problem, unit, choice.schedule)
+                    check_schedule(self.problem, unit, choice.schedule)
             except InputError:
                 continue
             return plan

@@ -46,7 +46,8 @@ class Identification:
         shown = len(groups) if everything else _PLANS_SHOWN
         for (call, plan, mismatches, formats), units in islice(groups.items(), shown):
             missed = f"{mismatches:,} wrong: " if mismatches else ""
-            lines.append(f"  {missed}{call}, {formats}, {plan}")
+            lines.append(f"  {plan}")
+            lines.append(f"    {missed}{call}, {formats}")
             lines += [f"    {line}" for line in _unit_lines(units, everything)]
         if len(groups) > shown and self.matches:
             lines.append(f"  and {len(groups) - shown:,} more plans: these data tell few candidates apart")

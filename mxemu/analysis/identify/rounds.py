@@ -10,7 +10,7 @@ from mxemu.analysis.identify.space import Choice, Kind, Limits
 from mxemu.analysis.identify.units import arithmetic, grouped, input_roundings, reading
 from mxemu.errors import InputError
 from mxemu.formats import BF16, FP16, Array, Format
-from mxemu.ops.gemm.chains import check_scales
+from mxemu.ops.gemm.chains import check_schedule
 from mxemu.ops.gemm.job import regions_of, runnable
 from mxemu.ops.gemm.problem import Problem, working_format
 from mxemu.units.plan import Plan, lanes_for
@@ -69,7 +69,9 @@ class Rounds(NamedTuple):
             for unit in self.units:
                 try:
                     chosen, promoted = runnable(self.problem, unit, plan)
-                    check_scales(self.problem, chosen, regions_of(self.problem, chosen, promoted)[0].schedule)
+                    check_schedule(
+                        self.problem, chosen, regions_of(self.problem, chosen, promoted)[0].schedule
+                    )
                     able.append(chosen)
                 except InputError as refusal:
                     refusals.append(refusal)

@@ -133,6 +133,14 @@ class Search:
             a, b = words.a.view(unit.a_format.dtype), words.b.view(unit.b_format.dtype)
             scale_a, scale_b = problem.unit_scales or (None, None)
             result = mfma(
-                a, b, problem.terms.c, None, unit, scale_a=scale_a, scale_b=scale_b, threads=self.threads
+                a,
+                b,
+                problem.terms.c,
+                None,
+                unit,
+                scale_a=scale_a,
+                scale_b=scale_b,
+                kept=problem.kept,
+                threads=self.threads,
             )
         return result.reshape(-1).view(self.out.word_dtype)

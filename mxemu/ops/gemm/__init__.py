@@ -41,6 +41,7 @@ def gemm(
     saturate: bool | None = None,
     acc: FormatsLike | None = None,
     instruction: str | None = None,
+    kept: Any = None,
     strict: bool = False,
     threads: int | None = None,
 ) -> Any:
@@ -67,7 +68,7 @@ def gemm(
     """
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_block": scale_block, "scale_out": scale_out}
     terms = {"alpha": alpha, "beta": beta, "bias": bias, **scales}
-    problem = problem_of(a, b, c, scaled=is_scaled(arch), out=out, saturate=saturate, **terms)
+    problem = problem_of(a, b, c, scaled=is_scaled(arch), out=out, saturate=saturate, kept=kept, **terms)
     chosen = problem.unit(arch, fmt, acc, instruction)
     result = solve(problem, chosen, checked_plan(plan), strict=strict, threads=checked_threads(threads))
     if scale_block is not None:

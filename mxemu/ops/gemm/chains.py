@@ -15,6 +15,7 @@ from mxemu.ops.arrays import operand_words, round_to_words
 from mxemu.ops.gemm.problem import Change, Problem, working_format
 from mxemu.ops.scales import scale_words
 from mxemu.ops.shapes import Dimensions
+from mxemu.ops.sparse import kept_indices, sparse_operands
 from mxemu.units.plan.schedule import Chain, Schedule, chains_in
 from mxemu.units.record import Unit
 
@@ -37,6 +38,8 @@ class Words(NamedTuple):
     scales: Scales | None
     """The block-wise scales outside the unit, as float32."""
     unit_scales: Scales | None
+    kept: Array | None
+    """For a sparse unit [..., M, K / 2]: how far each stored entry's k lies above the lowest it can have."""
     batch: Dimensions
 
     @classmethod
@@ -44,20 +47,22 @@ class Words(NamedTuple):
         def single(x: Array, name: str) -> Array:
             return operand_words(x, FP32, name, strict=strict).view(np.float32)
 
-        outer = problem.block_scales
+        a = _input_words(problem.a, unit.a_format, "a", input_rounding, strict)
+        b = _input_words(problem.b, unit.b_format, "b", input_rounding, strict)
+        outer, kept = problem.block_scales, None
+        outer = outer and Scales(single(outer.a, "scale_a"), single(outer.b, "scale_b"), outer.block)
+        if unit.sparsity or problem.kept is not None:
+            kept = kept_indices(unit, a, problem.kept)
+            kept = np.broadcast_to(kept - _lowest_kept(unit, kept.shape[-1]), (*a.shape[:-1], kept.shape[-1]))
         return cls(
-            _input_words(problem.a, unit.a_format, "a", input_rounding, strict),
-            _input_words(problem.b, unit.b_format, "b", input_rounding, strict),
-            outer and Scales(single(outer.a, "scale_a"), single(outer.b, "scale_b"), outer.block),
-            scale_words(unit, problem.unit_scales, problem.shape),
-            problem.shape.batch,
+            a, b, outer, scale_words(unit, problem.unit_scales, problem.shape), kept, problem.shape.batch
         )
 
     def select(self, rows: Change, columns: Change) -> "Words":
         """With these functions applied to all that goes with a's rows, and with b's columns."""
-        a, b = rows(self.a), columns(self.b)
+        a, b, kept = rows(self.a), columns(self.b), None if self.kept is None else rows(self.kept)
         outer, own = (x and Scales(rows(x.a), columns(x.b), x.block) for x in (self.scales, self.unit_scales))
-        return Words(a, b, outer, own, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        return Words(a, b, outer, own, kept, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
 def accumulate(unit: Unit, words: Words, schedule: Schedule, multiply: Multiply) -> Array:
@@ -82,6 +87,10 @@ def run_chains(
     partials: dict[Chain, Array] = {}
     for stack in alike.values():
         operands = _stacked(words, stack, math.lcm(*(unit.shape.k for unit in units)))
+        if words.kept is not None:
+            operands = sparse_operands(
+                units[0], operands, _kept(units[0], words.kept, stack, operands.a.ndim)
+            )
         results = [_run(unit, operands, multiply) for unit in units]
         partials.update(
             zip(stack, np.stack(results, 1) if len(units) > 1 else results[0][:, None], strict=True)
@@ -104,13 +113,17 @@ def add_up(schedule: Schedule, partial: Callable[[Chain], Array], *, in_place: b
         return value(schedule)
 
 
-def check_scales(problem: Problem, unit: Unit, schedule: Schedule) -> None:
-    """Refuse a schedule that takes k from two blocks of scales where one scale applies."""
-    for chain in chains_in(schedule) if problem.block_scales or unit.scaling else ():
+def check_schedule(problem: Problem, unit: Unit, schedule: Schedule) -> None:
+    """Refuse a schedule that tears apart a block of scales, or a sparse instruction's group of k."""
+    for chain in chains_in(schedule) if problem.block_scales or unit.scaling or unit.sparsity else ():
         if problem.block_scales:
             scale_blocks(chain, chain.promote_every, problem.block_scales.block)
         if unit.scaling:
             scale_blocks(chain, unit.scaling.block, unit.scaling.block)
+        if unit.sparsity:
+            ks, span = chain.ks, _group_length(unit)
+            if (torn := ks[(ks >= 0) & ((ks - np.arange(ks.size)) % span > 0)]).size:
+                raise InputError(f"the plan cuts at k = {torn[0]}, within a group of {span} k of {unit}")
 
 
 def scale_blocks(chain: Chain, every: int | None, block: int) -> Array:
@@ -143,7 +156,7 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
     lead = (len(chains), *words.batch)
 
     def full(a: Array, b: Array, count: int) -> tuple[Array, Array]:
-        a, b = (x.reshape(len(x), *[1] * (len(lead) + 2 - x.ndim), *x.shape[1:]) for x in (a, b))
+        a, b = (_with_rank(x, len(lead) + 2) for x in (a, b))
         return np.broadcast_to(a, (*lead, m, count)), np.broadcast_to(b, (*lead, count, n))
 
     def gathered(scales: Scales, every: int) -> Scales:
@@ -168,6 +181,28 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
         ks = np.array([chain.ks for chain in chains])
         a, b = _taken(words.a, ks, -1), _taken(words.b, ks, -2)
     return Operands(*full(a, b, depth), own, promotion)
+
+
+def _kept(unit: Unit, offsets: Array, chains: list[Chain], rank: int) -> Array:
+    """[chain, ...]: the place in its chain of each stored entry."""
+    span = _group_length(unit)
+    firsts = np.array([chain.ks[::span] for chain in chains])[..., None]
+    stored = np.where(firsts < 0, -1, firsts // 2 + np.arange(span // 2)).reshape(len(chains), -1)
+    return np.asarray(_with_rank(_taken(offsets, stored, -1), rank) + _lowest_kept(unit, stored.shape[1]))
+
+
+def _lowest_kept(unit: Unit, count: int) -> Array:
+    groups, within = np.divmod(np.arange(count, dtype=np.int32), _group_length(unit) // 2)
+    return np.asarray(groups * _group_length(unit) + within)
+
+
+def _group_length(unit: Unit) -> int:
+    return unit.sparsity.of * unit.sparsity.run if unit.sparsity else 1
+
+
+def _with_rank(x: Array, rank: int) -> Array:
+    """x[chain, ...] with the batch axes that it lacks."""
+    return x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:])
 
 
 def _joined(parts: list[Array], axis: int) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import FP64, Array
-from mxemu.ops.gemm.chains import Multiply, Words, accumulate
+from mxemu.ops.gemm.chains import Multiply, Words, accumulate, check_schedule
 from mxemu.ops.gemm.epilogue import Epilogue
 from mxemu.ops.gemm.problem import Problem
 from mxemu.ops.shapes import refuse_oversized
@@ -67,6 +67,8 @@ class Job(NamedTuple):
         epilogue = problem.epilogue(unit, plan, strict=strict)
         unit, plan = runnable(problem, unit, plan)
         regions = regions_of(problem, unit, plan)
+        for region in regions:
+            check_schedule(problem, unit, region.schedule)
         # The accumulators and the result; in a sum, also a slot, a partial and their total.
         arrays = 2 if all(isinstance(region.schedule, Chain) for region in regions) else 4
         refuse_oversized(problem.shape.result, arrays * epilogue.working.dtype.itemsize)

@@ -32,7 +32,18 @@ from mxemu.units.plan import Plan
 from mxemu.units.plan.blocks import MAX_LENGTH
 from mxemu.units.record import Unit
 
-KEYWORDS = ("alpha", "beta", "bias", "scale_a", "scale_b", "scale_block", "scale_out", "out", "saturate")
+KEYWORDS = (
+    "alpha",
+    "beta",
+    "bias",
+    "scale_a",
+    "scale_b",
+    "scale_block",
+    "scale_out",
+    "out",
+    "saturate",
+    "kept",
+)
 
 
 Change = Callable[[Array], Array]
@@ -58,6 +69,7 @@ class Problem(NamedTuple):
     saturate: bool | None
     unit_scales: ScalePair | None = None
     """The instruction's own scales, in their format's dtype."""
+    kept: Array | None = None
     sites: Sites | None = None
     """Only in a sample."""
 
@@ -152,6 +164,7 @@ class Problem(NamedTuple):
             b=columns(self.b),
             block_scales=outer and Scales(rows(outer.a), columns(outer.b), outer.block),
             unit_scales=own and (rows(own[0]), columns(own[1])),
+            kept=None if self.kept is None else rows(self.kept),
             terms=self.terms.map(outputs),
         )
 
@@ -192,7 +205,10 @@ def problem_of(a: Any, b: Any, c: Any = None, *, scaled: bool = False, **keyword
     )
     left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
     saturate = None if given["saturate"] is None else bool(given["saturate"])
-    return Problem(left, right, shape, block_scales, terms, given["out"], saturate, unit_scales)
+    kept = None if given["kept"] is None else np.atleast_2d(as_array(given["kept"], "kept"))
+    if kept is not None:
+        broadcast(kept, (*left.shape[:-1], kept.shape[-1]), "kept", "a's rows,")
+    return Problem(left, right, shape, block_scales, terms, given["out"], saturate, unit_scales, kept)
 
 
 def sample_places(shape: Dimensions, count: int, seed: Any) -> Array:
