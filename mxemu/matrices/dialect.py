@@ -1,104 +1,90 @@
-"""Which character separates a text matrix's fields, and which is its decimal mark."""
+"""Which character separates a text matrix's cells, and which is its decimal mark."""
 
+import csv
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
-from mxemu.matrices.text import Line, fault, quoted, split_fields
-from mxemu.matrices.words import FieldError
+from mxemu.matrices.options import SETTLE_DECIMAL, Options
+from mxemu.matrices.text import PADDING, Line, fault, quoted
+from mxemu.matrices.words import looks_numeric
 
-_BRACKETS = re.compile(r"^\s*(\w+\s*=\s*)?[\[{]+|[\]}]+[,;]?$")
-_QUOTED = re.compile(r'"[^"]*"')
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.]\d{3})+")
-_ONE_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_SETTLE = "name the decimal mark with --decimal . or --decimal , (in Python, decimal=)"
+# What stands around a row that was written as code.
+_FRAME = re.compile(r"^\s*(\w+\s*=\s*)?[\[{]+|[\]}]+[,;]?$")
+# Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
+_SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
+_MARKED = re.compile(r"[+-]?\d*([,.])\d+([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
-@dataclass(frozen=True)
-class Dialect:
-    separator: str | None
-    """None stands for white space."""
-    decimal: str
-
-    @property
-    def is_unmistakable(self) -> bool:
-        """Whether the separator is one that prose does not use."""
-        return self.separator in (";", "|", "\t")
-
-    def fields(self, text: str) -> list[str]:
-        return split_fields(_bare(text), self.separator)
-
-    def with_points(self, fields: list[str]) -> list[str]:
-        if self.decimal == ".":
-            return fields
-        for index, field in enumerate(fields):
-            if "." in field and "x" not in field.lower():
-                raise FieldError(
-                    index, f"{quoted(field)} has a point, and the file's decimal mark is a comma"
-                )
-        return [field.replace(",", ".") for field in fields]
+def split_cells(text: str, separator: str | None) -> list[str]:
+    """A row's cells without quotes, padding or empty ones at the end. None separates by white space."""
+    text = _bare(text)
+    cells = _SPACED.findall(text) if separator is None else text.split(separator)
+    if separator and '"' in text:
+        with suppress(csv.Error):
+            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
+    cells = [cell.strip(PADDING + "'\"") for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells or [""]
 
 
 def _bare(text: str) -> str:
-    """A row without the brackets and the final semicolon of a matrix written as code."""
-    return (_BRACKETS.sub("", text) if "[" in text or "]" in text else text).rstrip(";")
+    return (_FRAME.sub("", text) if "[" in text or "]" in text else text).rstrip(";")
 
 
-def find_dialect(path: Path, sample: Sequence[Line], decimal: str | None) -> Dialect:
-    """From the rows that hold mostly digits, since titles and headers can hold any character."""
+def find_dialect(path: Path, sample: Sequence[Line], options: Options) -> tuple[str | None, str]:
+    """The separator and the decimal mark, from rows of mostly numbers: titles can hold any character."""
     rows = [line for line in sample if _is_numeric(line.text)] or sample[-1:]
     if any(";" in _bare(line.text) for line in rows if "[" in line.text):
         raise fault(path, rows[0].number, "a matrix written as code; put each row on its own line")
-    separator = _separator(path, rows, decimal, [line for line in sample if line < rows[0]])
-    if decimal:
-        return Dialect(separator, decimal)
-    fields = [(line, field) for line in rows for field in split_fields(_bare(line.text), separator)]
-    with_commas = [(line, field) for line, field in fields if re.search(r"\d,\d|^[+-]?,\d", field)]
-    with_points = [(line, field) for line, field in fields if re.match(r"[^xX]*\d\.\d", field)]
-    if with_commas and with_points:
-        (line, field), point = with_commas[0], with_points[0][1]
-        cause = f"{quoted(field)} has a comma and {quoted(point)} a point"
-        raise fault(path, line.number, f"{cause}; use one decimal mark, and no thousands separators")
-    # Where fields end in semicolons it is the point that usually marks thousands.
-    doubtful = with_points if separator == ";" else with_commas
-    if doubtful and all(_GROUPED.fullmatch(field) for _, field in doubtful):
-        line, field = doubtful[0]
-        cause = f"the mark in {quoted(field)} could be for decimals or thousands"
-        raise fault(path, line.number, f"{cause}; remove thousands separators, or {_SETTLE}")
-    return Dialect(separator, "," if with_commas else ".")
+    above = [line.text for line in sample if line < rows[0]]
+    separator = _separator(path, rows, options.decimal or ("." if options.bits else None), above)
+    if options.decimal:
+        return separator, options.decimal
+    marked: dict[str, list[tuple[int, str]]] = {",": [], ".": []}
+    for line in rows:
+        for match in filter(None, map(_MARKED.fullmatch, split_cells(line.text, separator))):
+            marked[match[1]].append((line.number, match[0]))
+    if marked[","] and marked["."]:
+        (number, comma), (_, point) = marked[","][0], marked["."][0]
+        cause = f"{quoted(comma)} has a comma and {quoted(point)} a point"
+        raise fault(path, number, f"{cause}; use one decimal mark, and no thousands separators")
+    # Where cells end in semicolons it is the point that usually marks thousands.
+    doubtful = marked["." if separator == ";" else ","]
+    if doubtful and all(_GROUPED.fullmatch(cell) for _, cell in doubtful):
+        cause = f"the mark in {quoted(doubtful[0][1])} could be for decimals or thousands"
+        raise fault(path, doubtful[0][0], f"{cause}; remove thousands separators, or {SETTLE_DECIMAL}")
+    return separator, "," if marked[","] else "."
 
 
 def _is_numeric(text: str) -> bool:
-    return re.search(r"(^|[\s,;|\"\[])[+\N{MINUS SIGN}-]?[.,]?\d", text) is not None and not re.search(
-        r"[g-hj-mors-wzG-HJ-MORS-WZ]", re.sub(r"^[^,;|\t]*[,;|\t]", "", text)
-    )
+    words = re.findall(r"[^\s,;|\"'\[\]]+", text)
+    return 2 * sum(map(looks_numeric, words)) > len(words)
 
 
-def _separator(path: Path, rows: Sequence[Line], decimal: str | None, above: list[Line]) -> str | None:
-    texts = [_QUOTED.sub("0", _bare(line.text)) for line in rows]
-    for separator in ";|":
-        if any(separator in text for text in texts):
-            return separator
-    has_commas = any("," in text for text in texts)
-    if any("\t" in text.strip() for text in texts) and not any(re.search(r",\s", text) for text in texts):
-        # Tabs that only align columns come in runs, or mixed with spaces.
-        aligned = all(len(text.split()) == len(texts[0].split()) for text in texts) and any(
-            "\t\t" in t or " " in t for t in texts
-        )
-        return None if aligned and not has_commas else "\t"
-    if not has_commas:
-        return "," if any('","' in line.text for line in rows) else None
+def _separator(path: Path, rows: Sequence[Line], decimal: str | None, above: list[str]) -> str | None:
+    texts = [re.sub('"[^"]*"', "0", _bare(line.text)) for line in rows]
+    whole = "\n".join(texts)
+    if found := next((separator for separator in ";|" if separator in whole), None):
+        return found
+    if re.search(r"\t *[^\s]", whole) and not re.search(r",[ \t]", whole):
+        # Tabs only align columns where spaces separate some, or where they only indent.
+        aligning = re.search(r"[\d.] +[+-]?\.?\d(?!\d\d\b)", whole) and "," not in whole
+        return None if aligning or not any("\t" in text.strip() for text in texts + above[-1:]) else "\t"
+    if "," not in whole:
+        return None
     if decimal:
         return "," if decimal == "." or any('"' in line.text for line in rows) else None
-    if not all(_ONE_COMMA.fullmatch(word) or "," not in word for text in texts for word in text.split()):
+    if not all(re.fullmatch(r"(?!0\d\d$)[^,]*|[+-]?\d+,\d+([eE][+-]?\d+)?", word) for word in whole.split()):
         return ","
     if any(len(text.split()) > 1 for text in texts):
         return None
     # In a .csv file 1,5 is two integers, unless a row reads as 1,05 or -0,5 do, or the header has one name.
-    odd = any(re.search(r",0\d|^-0,|,\d{5}|^[^,]*$", text) for text in texts)
-    doubtful = odd or path.suffix.lower() != ".csv" or (above and "," not in above[-1].text)
-    if doubtful and not any("." in text for text in texts):
+    odd = re.search(r",0\d|^ *-0,|,\d{5}|^[^,\n]+$", whole, re.MULTILINE) or (above and "," not in above[-1])
+    if (odd or ".csv" not in path.name.lower()) and "." not in whole:
         line = next(line for line in rows if "," in line.text)
-        raise fault(path, line.number, f"{quoted(line.text)} could be two numbers or one; {_SETTLE}")
+        raise fault(path, line.number, f"{quoted(line.text)} could be two numbers or one; {SETTLE_DECIMAL}")
     return ","

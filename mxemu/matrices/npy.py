@@ -15,7 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from mxemu.errors import FileFormatError, InputError, MxemuError, unknown_name
+from mxemu.errors import InputError, MxemuError, blaming, unknown_name
 from mxemu.files import open_binary
 from mxemu.formats import E5M2, Array
 from mxemu.ops.shapes import refuse_oversized
@@ -43,14 +43,13 @@ def check_size(shape: tuple[int, ...], itemsize: int, what: str) -> None:
 
 @contextmanager
 def _reading(where: object) -> Iterator[None]:
-    try:
-        yield
-    except FileFormatError:
-        raise
-    except MxemuError as error:
-        raise FileFormatError(f"{where}: {error}") from error
-    except _DAMAGE as error:
-        raise FileFormatError(f"{where}: the file is damaged ({error or 'it ends early'})") from error
+    with blaming(where):
+        try:
+            yield
+        except MxemuError:
+            raise
+        except _DAMAGE as error:
+            raise InputError(f"the file is damaged ({error or 'it ends early'})") from error
 
 
 class StoredArray:
@@ -123,6 +122,7 @@ class Archive(ExitStack):
         with ExitStack() as opened, _reading(path):
             self._zip = opened.enter_context(zipfile.ZipFile(opened.enter_context(open_binary(path))))
             self.push(opened.pop_all())
+        self.members = self._zip.infolist()
         self.names = {
             name.removesuffix(".npy"): name for name in self._zip.namelist() if name.endswith(".npy")
         }

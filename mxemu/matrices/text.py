@@ -1,31 +1,28 @@
-"""Lines and fields of text files, as editors, shells and spreadsheets save them."""
+"""The lines of text files, as editors, shells and spreadsheets save them."""
 
-import codecs
-import csv
+import gzip
 import io
+import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from mxemu.errors import FileFormatError
 from mxemu.files import open_binary
 
 MAX_LINE = 1 << 26
+GZIP_MAGIC = b"\x1f\x8b"
+PADDING = " \t\n\ufeff\xa0\u200b\x1a"
+
 _BATCH_CHARACTERS = 1 << 20
 _SNIFF_BYTES = 1 << 14
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_PADDING = " \t\n\ufeff\xa0\u200b\x1a"
-# A spreadsheet's #N/A, #DIV/0! or ##### stands for a number, so its row must not pass for a comment.
-_HASH = r"""#(?!(N/?[ADV]|[^\s#,;]{2,12}[!?])($|[\t,;"]| +[-+\d])|#{2,}[,;\t])"""
-_COMMENT = re.compile(rf'^"?({_HASH}|%|//|```).*|(?<=[\s,;])({_HASH}|//).*')
+# A spreadsheet's #N/A, #DIV/0! or ##### stands for a number, so it must not pass for a comment.
+_ERROR_CODE = r"""(N/?[ADV]|[^\s#,;]{2,12}[!?])($|[\t,;|"]| +[-+\da-fA-F])"""
+_HASH = rf"#(?!{_ERROR_CODE}|##+[,;|\t]|###+ [-+., \da-fA-FpxX]+$)"
+_COMMENT = re.compile(rf'^ *"?({_HASH}|%|//|```).*|(?<=[\s,;])(?!#{{3,}}$)({_HASH}|//).*')
 
 
 class Line(NamedTuple):
@@ -54,59 +51,68 @@ def first_bytes(path: Path) -> bytes:
         return stream.read(_SNIFF_BYTES)
 
 
-def open_text(path: Path) -> TextIO:
-    encoding = _encoding(first_bytes(path))
-    # Numbers are ASCII, so a title or comment in a legacy encoding does no harm.
-    return io.TextIOWrapper(open_binary(path), encoding, errors="replace")
+def _decoded(start: bytes) -> str:
+    return start.decode(json.detect_encoding(start), "replace")
 
 
 def first_text(path: Path) -> str:
     """The first line that is no comment, or as much of it as lies near the start of the file."""
-    start = first_bytes(path)
-    lines = (line.strip(_PADDING) for line in start.decode(_encoding(start), "replace").splitlines())
+    lines = (line.strip(PADDING) for line in _decoded(first_bytes(path)).splitlines())
     return next((line for line in lines if line and not _COMMENT.match(line)), "")
 
 
 def is_text(start: bytes) -> bool:
-    return "\0" not in start.decode(_encoding(start), "replace")
+    return start.startswith(GZIP_MAGIC) or "\0" not in _decoded(start)
 
 
-def _encoding(start: bytes) -> str:
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
+def content(text: str) -> str:
+    """A line without its comment, or "" if that leaves nothing but separators."""
+    if ("#" in text or "/" in text or "%" in text or "`" in text) and not text.lstrip().startswith("{"):
+        text = _COMMENT.sub("", text).rstrip()
+    # pandas writes a NaN in a single column as "", which is no blank line.
+    return text if text.strip(' \t,;"') or text == '""' else ""
 
 
-class Lines:
-    """A file's lines without padding, comments or blank lines. Use it in a `with` statement."""
+class Lines(ExitStack):
+    """The lines of a file, gzipped or not, that have any `content`. Use it in a `with` statement."""
 
     def __init__(self, path: Path, start: Place | None = None) -> None:
+        super().__init__()
         position, self._number = start or Place()
         self._path = path
-        self._stream = open_text(path)
+        self._file = self.enter_context(open_binary(path))
+        is_gzip = first_bytes(path).startswith(GZIP_MAGIC)
+        stream = gzip.GzipFile(fileobj=self._file) if is_gzip else self._file
+        try:
+            encoding = json.detect_encoding(stream.read(4))
+        except (OSError, EOFError, zlib.error) as error:
+            self.close()
+            raise self._damaged(error) from error
+        # Numbers are ASCII, so a title or comment in a legacy encoding does no harm.
+        self._stream = self.enter_context(io.TextIOWrapper(stream, encoding, errors="replace"))
         self._stream.seek(position)
 
-    def __enter__(self) -> "Lines":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stream.close()
-
     def __iter__(self) -> Iterator[Line]:
-        while text := self._stream.readline(MAX_LINE + 1):
-            self._number += 1
-            if len(text) > MAX_LINE:
-                raise fault(self._path, self._number, f"longer than the limit of {MAX_LINE:,} characters")
-            # A leading tab is kept: it can stand for an empty first field.
-            text = text.lstrip("\ufeff").rstrip(_PADDING)
-            marked = "#" in text or "/" in text or "%" in text or "`" in text
-            if marked and not text.lstrip().startswith("{"):
-                text = _COMMENT.sub("", text.lstrip(" ")).rstrip()
-            # pandas writes a NaN in a single column as "", which is no blank line.
-            if text.strip(' \t,;"') or text == '""':
-                yield Line(self._number, text)
+        return (Line(line.number, text) for line in self.whole() if (text := content(line.text)))
+
+    def whole(self) -> Iterator[Line]:
+        """Every line, with its comment."""
+        try:
+            while text := self._stream.readline(MAX_LINE + 1):
+                self._number += 1
+                if len(text) > MAX_LINE:
+                    raise fault(self._path, self._number, f"longer than the limit of {MAX_LINE:,} characters")
+                # A leading tab is kept: it can stand for an empty first field.
+                yield Line(self._number, text.lstrip("\ufeff").rstrip(PADDING))
+        except (OSError, EOFError, zlib.error) as error:
+            raise self._damaged(error) from error
 
     @property
     def place(self) -> Place:
         return Place(self._stream.tell(), self._number)
+
+    def _damaged(self, error: Exception) -> FileFormatError:
+        return FileFormatError(f"{self._path}: the file is damaged ({error})")
 
 
 def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
@@ -121,18 +127,3 @@ def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def split_fields(text: str, separator: str | None) -> list[str]:
-    """A line's fields without quotes, padding or empty ones at the end. None separates by white space."""
-    if separator is None:
-        return [field.strip("\"'") for field in text.split()] if '"' in text or "'" in text else text.split()
-    try:
-        quotes = '"' in text
-        fields = next(csv.reader([text], delimiter=separator, skipinitialspace=True)) if quotes else None
-    except csv.Error:
-        fields = None
-    fields = [field.strip(_PADDING + "'") for field in fields or text.split(separator)]
-    while len(fields) > 1 and not fields[-1]:
-        fields.pop()
-    return fields

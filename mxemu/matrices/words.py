@@ -6,6 +6,7 @@ A field's length tells hex from binary, and a format's own word from the fp32 wo
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 
@@ -14,6 +15,7 @@ import numpy as np
 from mxemu.errors import InputError
 from mxemu.formats import FP32, FP64, TF32, Array, Format
 from mxemu.kernels.convert import Event, convert
+from mxemu.kernels.float_mode import ieee_mode
 from mxemu.matrices.text import quoted
 
 # What a source left unrecorded about a result, as flags.
@@ -29,7 +31,7 @@ _HEX_FLOAT = re.compile(r"[+-]?0x(?=\.?[0-9a-f])([0-9a-f]{0,40})\.?([0-9a-f]{0,4
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([ed][+-]?[0-9]+)?")
 _INF = re.compile(r"[+-]?(inf(inity)?|∞|1\.#inf0*)")
 _NAN = re.compile(r"[+-]?([qs]?nan[qs]?(\(\w*\))?|1\.#(qnan|snan|ind)0*)")
-_NEARLY = re.compile(r"[(\[$+-]*\.?\d[^ ]*|#.*|n/?a|null|none|missing")
+_PLAIN = re.compile(r"[0-9eE.+-]*")
 
 
 class FieldError(InputError):
@@ -68,16 +70,50 @@ def _rounded(exact: Fraction) -> float:
 
 
 def looks_numeric(field: str) -> bool:
-    """Whether a field could be a number in any notation. Short words such as a0 and c also name columns."""
+    """Whether a field is a number in some notation, and could not be a name as b8 or face could."""
     field = _folded(field)
     if any(kind.fullmatch(field) for kind in (_DECIMAL, _HEX_FLOAT, _INF, _NAN)):
         return True
-    return bool(_HEX.fullmatch(field)) and (field[0].isdigit() or len(field) in (4, 8, 16))
+    return bool(_HEX.fullmatch(field)) and (field[0].isdigit() or len(field) in (8, 16))
 
 
-def stands_for_number(field: str) -> bool:
-    """Whether a field is a number, a mistyped one or a missing one. Its row is data, never a heading."""
-    return _NEARLY.fullmatch(_folded(field)) is not None
+def looks_like_word(field: str, fmt: Format | None, *, short: bool = False) -> bool:
+    """Whether a field has the digits of a word of this format, or of any. `short` lets leading zeros go."""
+    if not (match := _HEX.fullmatch(field.lower())):
+        return False
+    lengths = (2 * fmt.dtype.itemsize, 8, fmt.bits) if fmt else (2, 4, 8, 16)
+    return short or bool(match[1]) or len(match[2]) in lengths
+
+
+def parse_values(fields: Sequence[str], decimal: str) -> Array:
+    """The float64 values of fields with this decimal mark. Raises FieldError for any other text."""
+    # Swapped, so that a point in a file of decimal commas is no number.
+    marks = str.maketrans(",.", ".,")
+    pointed = [x if "x" in x.lower() else x.translate(marks) for x in fields] if decimal == "," else fields
+    # NumPy would also take underscores and other scripts' digits, so it gets only plain fields.
+    if _PLAIN.fullmatch("".join(pointed)):
+        with suppress(ValueError):
+            if np.isfinite(values := np.array(pointed, np.float64)).all():
+                return values
+    values = np.empty(len(fields))
+    for index, field in enumerate(pointed):
+        try:
+            value = value_of(field)
+        except InputError as error:
+            raise FieldError(index, str(error)) from None
+        if value is None:
+            raise FieldError(index, _no_number(fields[index], decimal))
+        values[index] = value
+    return values
+
+
+def _no_number(field: str, decimal: str) -> str:
+    if not field:
+        return "the entry is empty; write 0 or nan"
+    cause = f"{quoted(field)} is not a number"
+    if re.fullmatch(r"[+-]?\d[\d\s.,']+", field):
+        return f"{cause} with {decimal!r} as its decimal mark and no thousands separators"
+    return cause + "; with bit patterns, pass --bits (in Python, bits=True)" * looks_like_word(field, None)
 
 
 @cache
@@ -88,7 +124,7 @@ def _carrier(fmt: Format) -> Format:
 
 def _read_word(field: str, fmt: Format, notation: str) -> tuple[Format, int] | None:
     """A bit pattern and its format, which is `fmt` or fp32."""
-    formats = (fmt, FP32) if fmt.bits < 32 and fmt.signed else (fmt,)
+    formats = (fmt, FP32) if fmt.bits < 32 and fmt.signed and not fmt.is_integer else (fmt,)
     if notation == "auto" and (binary := _BINARY.fullmatch(field)):
         for candidate in formats:
             if len(binary[1]) in (candidate.bits, 8 * candidate.dtype.itemsize):
@@ -109,7 +145,11 @@ def _read_word(field: str, fmt: Format, notation: str) -> tuple[Format, int] | N
 def _read_field(field: str, fmt: Format, notation: str) -> tuple[Format | None, int]:
     """A word and its format. None marks a float64 word that was printed in decimal, and so is inexact."""
     folded = _folded(field)
-    if (value := value_of(folded, decimal=False)) is not None:
+    if fmt.is_integer and notation == "decimal":
+        if not re.fullmatch(r"[+-]?[0-9]{1,11}", folded) or not fmt.smallest <= int(folded) <= fmt.largest:
+            raise InputError(f"{quoted(field)} is not a value of {fmt}")
+        return fmt, int(folded) % (1 << fmt.bits)
+    if not fmt.is_integer and (value := value_of(folded, decimal=False)) is not None:
         return FP64 if math.isfinite(value) else None, int(np.float64(value).view(np.uint64))
     if notation != "decimal" and (word := _read_word(folded, fmt, notation)):
         return word
@@ -118,8 +158,8 @@ def _read_field(field: str, fmt: Format, notation: str) -> tuple[Format | None, 
     if notation == "decimal":
         raise InputError(f"{quoted(field)} is not a decimal number")
     raise InputError(
-        f"{quoted(field)} is no {fmt} word ({2 * fmt.dtype.itemsize} hex or {fmt.bits} binary digits) "
-        "and no hex-float such as 0x1.8p+1"
+        f"{quoted(field)} is no {fmt} word ({2 * fmt.dtype.itemsize} hex or {fmt.bits} binary digits)"
+        + " and no hex-float such as 0x1.8p+1" * (not fmt.is_integer)
     )
 
 
@@ -147,7 +187,8 @@ def _parse(fields: Sequence[str], fmt: Format, notation: str) -> tuple[Array, Ar
 
     read: list[tuple[Format | None, int]] = []
     try:
-        read.extend(_read_field(field, fmt, notation) for field in distinct)
+        with ieee_mode():
+            read.extend(_read_field(field, fmt, notation) for field in distinct)
     except InputError as error:
         raise blame(len(read), str(error)) from None
     words = np.array([word for _, word in read], np.uint64)

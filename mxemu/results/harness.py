@@ -2,22 +2,24 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
 
 from mxemu.errors import FileFormatError
 from mxemu.formats import Array, Format
-from mxemu.matrices.text import Line, Lines, Place, fault
-from mxemu.matrices.words import looks_numeric, stands_for_number
+from mxemu.matrices.headings import IsNumber, counts_up, is_heading
+from mxemu.matrices.text import Line, Lines, Place, fault, quoted
+from mxemu.matrices.words import looks_like_word, looks_numeric
 from mxemu.results.record import Labels, ResultSet, Tiles
 from mxemu.results.rows import Rows, parse_arrays, row_fields
 
 _CHUNK_WORDS = 1 << 17
-_COLUMN = re.compile(r"(scale_?[ab]|s[ab]|[abcd])[_(]?(\d{0,7})\)?")
+_COLUMN = re.compile(r"(scale_?[ab]|s[ab]|kept|[abcd])[_(]?(\d{0,7})\)?")
+_PADDED = re.compile(r"[a-dA-D]0\d+")
 _ADVICE = "; for decimal values or hex without leading zeros, pass --notation"
 
 
@@ -27,6 +29,8 @@ class Harness:
 
     labels: Labels
     notation: str = "auto"
+    note: Callable[[str], None] = lambda text: None
+    """Is told what a table holds besides results."""
 
 
 @dataclass(frozen=True)
@@ -36,47 +40,51 @@ class _Table:
     first: Line
     width: int
     header: list[str]
+    headings: list[Line]
 
 
 def _column(name: str) -> tuple[str, int] | None:
     if not (match := _COLUMN.fullmatch(name.lower())):
         return None
-    return f"scale_{match[1][-1]}" if len(match[1]) > 1 else match[1], int(match[2] or 0)
+    return f"scale_{match[1][-1]}" if match[1][0] == "s" else match[1], int(match[2] or 0)
 
 
-def _is_heading(fields: list[str], width: int) -> bool:
-    """A title or a header row. A damaged first row of numbers is neither, and so is reported."""
-    if all(map(_column, fields)) and not any(len(text) in (8, 16) for text in fields):
-        return True
-    if len(fields) == width and any(map(stands_for_number, fields)):
-        return False
-    return 2 * sum(map(looks_numeric, fields)) <= len(fields) and not _mostly_words(fields)
+def _names_columns(fields: list[str], is_number: IsNumber) -> bool:
+    """Whether a row counts each array's columns, as a0 a1 b0 b1 c d does, and has no other number."""
+    columns = [None if _PADDED.fullmatch(text) else _column(text) for text in fields]
+    arrays = [list(group) for _, group in groupby(sorted(filter(None, columns)), lambda column: column[0])]
+    counted = bool(arrays) and all(counts_up([str(index) for _, index in array]) for array in arrays)
+    return counted and all(
+        column or not is_number(text) for column, text in zip(columns, fields, strict=True)
+    )
 
 
-def _mostly_words(fields: list[str]) -> bool:
-    return 2 * sum(
-        bool(re.fullmatch("(0[xb])?[0-9a-f]+.?", text, re.I)) and not _column(text) for text in fields
-    ) > len(fields)
-
-
-def _scan(path: Path, notation: str) -> _Table:
-    header: list[str] = []
+def _scan(path: Path, formats: Collection[Format], notation: str) -> _Table:
+    """A row is skipped as a title or a header only if it could not be a row of results, even a faulty one."""
     with Lines(path) as lines:
         last = deque(enumerate(lines, 1), 1)
-    total, width = (last[0][0], len(row_fields(last[0][1].text, notation))) if last else (0, 0)
+    total, model = (last[0][0], row_fields(last[0][1].text, notation)) if last else (0, [])
+
+    def is_number(text: str) -> bool:
+        is_word = any(looks_like_word(text, fmt, short=notation == "hex") for fmt in formats)
+        return looks_numeric(text) or (is_word and notation != "decimal")
+
+    headings: list[Line] = []
+    header: list[str] = []
     with Lines(path) as lines:
         start = lines.place
-        for headings, line in enumerate(lines):
-            fields = row_fields(line.text, notation)
-            if not _is_heading(fields, width):
-                return _Table(start, total - headings, line, len(fields), header)
-            header, start = row_fields(re.sub(r"\[(\d+)\]", r"\1", line.text), "auto"), lines.place
+        for line in lines:
+            fields = row_fields(re.sub(r"(?<=[a-dA-D])\[(\d+)\]", r"\1", line.text), notation)
+            if not _names_columns(fields, is_number) and not is_heading(fields, model, is_number):
+                return _Table(start, total - len(headings), line, len(fields), header, headings)
+            headings.append(line)
+            header, start = fields, lines.place
     raise FileFormatError(f"{path}: it has no row of numbers, so there is nothing to check")
 
 
 def read_table(path: Path, harness: Harness) -> ResultSet:
     """Rows of a, b, any scales, c and d, in that order unless a header row names the columns."""
-    table, labels = _scan(path, harness.notation), harness.labels
+    table, labels = _scan(path, harness.labels.formats.values(), harness.notation), harness.labels
     columns = _named_columns(path, table, labels)
     width = len(columns) if columns else table.width
     k = next((k for k in range(1, width // 2) if sum(labels.lengths(k).values()) == width), None)
@@ -86,6 +94,10 @@ def read_table(path: Path, harness: Harness) -> ResultSet:
         raise fault(
             path, table.first.number, f"{cause}; to leave some out, name the others a0, b0, ..., c, d"
         )
+    skipped = [f"line {line.number} ({quoted(line.text.strip())})" for line in table.headings]
+    skipped += [f"column {place + 1}" for place in range(table.width) if columns and place not in columns]
+    if skipped:
+        harness.note(f"{path}: skipped {', '.join(skipped)}")
     advice = _ADVICE * (harness.notation == "auto")
     rows = Rows(
         path.absolute(), table.start, table.count, labels, k, harness.notation, columns, table.width, advice
@@ -133,7 +145,8 @@ class ArrayFiles:
         return ResultSet(name, self.labels, k, count, self, "text files")
 
     def _tables(self) -> dict[str, _Table]:
-        return {name: _scan(self.files[name], self.notation) for name in self.labels.formats}
+        formats = {**self.labels.formats, **self.stored}
+        return {name: _scan(self.files[name], [fmt], self.notation) for name, fmt in formats.items()}
 
     def __call__(self) -> Iterator[Tiles]:
         tables = self._tables()

@@ -126,9 +126,10 @@ def test_a_mat_file_that_crashes_scipy_is_refused(tmp_path):
         ("m.npy", b"1,2\n", "damaged or misnamed"),
         ("m.npy", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("m.pkl", pickle.dumps(VALUES), "of an unknown kind"),
-        ("m.csv.gz", gzip.compress(b"1,2\n", mtime=0), "of an unknown kind"),
+        ("m.csv.gz", gzip.compress(b"1,2\n" * 99, mtime=0)[:-9], "damaged"),
+        ("m.npy.gz", gzip.compress(npy(VALUES), mtime=0), "of an unknown kind"),
         ("m.xlsx", b"PK\x05\x06" + bytes(18), "for a spreadsheet, save it as .csv"),
-        ("m.mat", b"MATLAB 7.3 MAT-file" + bytes(200), "'-v7'"),
+        ("m.mat", b"MATLAB 7.3 MAT-file" + bytes(200), "not a readable .mat file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,9 +1,13 @@
 """Matrices in text: the same values as from a clean file, or an error that names the line and the cause."""
 
+import gzip
+
 import numpy as np
 import pytest
 
 import mxemu
+from mxemu.errors import FileWarning
+from mxemu.kernels import float_mode
 from tests.matrices.samples import SAVINGS, written
 
 VALUES = [[1.5, -2.25, 1234.5], [0.125, 3.0, 2e-07]]
@@ -26,6 +30,11 @@ FORMS = {
     "pandas with tabs": "\t0\t1\t2\n0\t1.5\t-2.25\t1234.5\n1\t0.125\t3.0\t2e-07\n",
     "R's write.csv": '"","V1","V2","V3"\n"1",1.5,-2.25,1234.5\n"2",0.125,3,2e-07\n',
     "R's write.table": '"V1" "V2" "V3"\n"1" 1.5 -2.25 1234.5\n"2" 0.125 3 2e-07\n',
+    "pandas, filtered": ",0,1,2\n7,1.5,-2.25,1234.5\n3,0.125,3.0,2e-07\n",
+    "pandas, printed": "       x     y       z\n0  1.500 -2.25  1234.5\n1  0.125  3.00   2e-07\n",
+    "row numbers": "id,x,y,z\n1,1.5,-2.25,1234.5\n2,0.125,3,2e-07\n",
+    "title with a number": "Weights of layer 3\n" + CLEAN.replace(",", " "),
+    "Markdown": "| x | y | z |\n|---|---|---|\n| 1.5 | -2.25 | 1234.5 |\n| 0.125 | 3 | 2e-07 |\n",
     "named rows": "first,1.5,-2.25,1234.5\nsecond,0.125,3,2e-07\n",
     "trailing separators": CLEAN.replace("\n", ",\n") + ",,,\n",
     "NumPy's print": "[[ 1.5 -2.25 1234.5]\n [ 0.125 3. 2.e-07]]\n",
@@ -45,7 +54,9 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.filterwarnings("error")
 def test_every_form_gives_the_same_values(load, form):
+    assert load(gzip.compress(FORMS[form].encode("utf-16"))).tolist() == VALUES
     for saving in SAVINGS.values():
         assert load(saving(FORMS[form])).tolist() == VALUES
 
@@ -92,6 +103,13 @@ def test_bit_patterns_come_back_in_their_format(load, text, options):
         ("x\n1,5\n2,5\n", "two numbers or one", "decimal", {",": [[1.5], [2.5]]}),
         ("1,500\t2\n", "decimals or thousands", "decimal", {",": [[1.5, 2]]}),
         ("1.500;2\n", "decimals or thousands", "decimal", {".": [[1.5, 2]]}),
+        ("id,x\n7,2\n9,4\n", "row labels or data", "labels", {True: [[2], [4]], False: [[7, 2], [9, 4]]}),
+        (
+            "My matrix\n1 0.5 3\n2 1.5 4\n",
+            "row labels or data",
+            "labels",
+            {True: [[0.5, 3], [1.5, 4]], False: [[1, 0.5, 3], [2, 1.5, 4]]},
+        ),
         ("4000 0000\n", "a value or a bit pattern", "bits", {True: [[2, 0]], False: [[4000, 0]]}),
     ],
 )
@@ -127,7 +145,16 @@ def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings
         ('"1,234.5",2.5\n', "no thousands separators"),
         ("0x3c00,0x4000\n", "a bit pattern, which needs its format"),
         ("[1 2; 3 4]\n", "put each row on its own line"),
-        ("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 0.5\n", "Matrix Market"),
+        ("# type: sparse matrix\n# nnz: 2\n1 1 0.5\n2 2 3\n", "Octave text"),
+        ("# name: A\n# type: matrix\n1 2\n\n# name: B\n# type: matrix\n3 4\n", "Octave text"),
+        ("\N{EN DASH}1.5,2\n\N{EN DASH}3.5,4\n", "line 1: in column 1, '\N{EN DASH}1.5' is not a number"),
+        ("***** *****\n1.0 2.0\n", r"line 1: in column 1, '\*{5}' is not a number"),
+        ("1 000,5;2\n3 000,5;4\n", "line 1: in column 1, '1 000,5' is not a number"),
+        ("1\xa0234,5\n3\xa0456,5\n", "line 1: "),
+        ("TRUE,1.5\nFALSE,2.5\n", "line 1: in column 1, 'TRUE' .*--labels"),
+        ("1.5,#####\n2.5,#####\n", "line 1: in column 2, '#####' is not a number"),
+        ("1.5\t\t2\n3\t\t4\n", "line 1: in column 2, the entry is empty"),
+        ("2 3\n1.5 2 3\n4 5 6\n", "line 2: 3 entries, where line 1 has 2.*--header"),
         ("# Created by Octave 9\n# name: A\n1 2\n# name: B\n3 4\n", "more than one plain matrix"),
     ],
 )
@@ -140,3 +167,71 @@ def test_nothing_is_dropped_or_guessed(load, tmp_path, text, message):
 def test_a_fault_far_down_names_its_line(load):
     with pytest.raises(ValueError, match="line 3001: in column 2, 'x'"):
         load(f"1.5,{'0' * 400}\n" * 3000 + "1.5,x\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "values"),
+    [
+        ("b8,c0\n38,40\n", {"bits": True, "header": False}, [[-1, -2], [1, 2]]),
+        ("b8,38\nc0,40\n", {"bits": True, "header": False}, [[-1, 1], [-2, 2]]),
+        ("b8,c0\n38,40\n", {}, [[-1, -2], [1, 2]]),
+        ("b8,c0\n38,40\n", {"bits": True, "header": True}, [[1, 2]]),
+        ("b8,c0\n1.5,2\n", {}, [[1.5, 2]]),
+        ("A =\n1 0.5 0.25\n2 0.1 0.2\n", {}, [[1, 0.5, 0.25], [2, 0.1, 0.2]]),
+        ("id,x\n0.5,2\n0.25,4\n", {}, [[0.5, 2], [0.25, 4]]),
+        ("id,x\n1,2\n2,4\n", {"labels": False}, [[1, 2], [2, 4]]),
+        ("0.5,2\n0.25,4\n", {"labels": True}, [[2], [4]]),
+        ("Weights\n0,1,2\n0.5,1,7\n", {"header": False}, [[0, 1, 2], [0.5, 1, 7]]),
+        ("Weights\n2024,2025\n0.5,1\n", {"header": True}, [[0.5, 1]]),
+        ('"V1" "V2"\n"1" 5 6\n"2" 7 8\n', {"header": True}, [[5, 6], [7, 8]]),
+        ("2 3\n1 2.5 3\n2 5 6\n", {"header": True}, [[1, 2.5, 3], [2, 5, 6]]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_what_could_be_data_is_data_unless_an_option_says_no(load, text, options, values):
+    assert load(text, "e4m3", **options).astype(float).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("x,y\n1.5,2\n", {"header": False}),
+        (",0\n0,2.5\n", {"header": False}),
+        ("p,1.5\nq,2\n", {"labels": False}),
+        ("38,40\n4.5,48\n", {"bits": True}),
+        ("b8,c0\n38,40\n", {"bits": False, "header": False}),
+        ("1.5;2\n", {"decimal": ","}),
+        ("1,5;2\n", {"decimal": "."}),
+    ],
+)
+def test_an_option_is_obeyed_even_where_the_file_disagrees(load, text, options):
+    with pytest.raises(ValueError, match=r"line \d: in column \d"):
+        load(text, "e4m3", **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "advice", "values", "settled"),
+    [
+        ("38 40\n44 48\n", "--bits", [[38, 40], [44, 48]], {"bits": False}),
+        ("2 2\n1.5 2.5\n3.5 4.5\n", "--header", [[2, 2], [1.5, 2.5], [3.5, 4.5]], {"header": False}),
+        ("1.5,2\n,\n3,4\n", "line 2: ',' is skipped", [[1.5, 2], [3, 4]], None),
+        ("1.5\n#####\n", "line 2: '#####' is skipped", [[1.5]], None),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_doubtful_file_is_read_as_usual_with_a_warning(load, text, advice, values, settled):
+    with pytest.warns(FileWarning, match=advice):
+        assert load(text, "e4m3").tolist() == values
+    assert not settled or load(text, "e4m3", **settled).tolist() == values
+
+
+def test_the_processes_rounding_mode_changes_no_value(load):
+    exchange, bits = float_mode._control()
+    text = "0.1 0.3 123456789.3 1e-310 1e23 9007199254740993\n0x1p-1074 0.7 1D-1 .9 1e22 4.35\n"
+    usual = mxemu.to_bits(load(text)).tolist()
+    saved = exchange(-1, bits)
+    try:
+        altered = load(text)
+    finally:
+        exchange(0, saved)
+    assert mxemu.to_bits(altered).tolist() == usual

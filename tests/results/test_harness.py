@@ -1,5 +1,7 @@
 """Results as someone's own program prints them."""
 
+import gzip
+
 import numpy as np
 import pytest
 
@@ -103,3 +105,21 @@ def test_unlabelled_results_need_a_chip_and_a_format(tmp_path):
     assert "with --arch and --fmt" in refusal("verify", path)
     assert "--fmt goes with --arch" in refusal("verify", path, "--fmt", "fp16")
     assert "nothing to check" in refusal("verify", written(path, joined([NAMES])), *HARNESS)
+
+
+def test_a_first_row_of_words_that_look_like_names_is_checked(tmp_path):
+    path = written(tmp_path / "x.txt", "b0 b8 b8 b8 bf800000 c0000001\n38 38 38 38 00000000 40000000\n")
+    found = report("verify", path, "--arch", "h100", "--fmt", "e4m3", status=1)
+    assert (found["results"], found["mismatches"]) == (2, 1)
+
+
+def test_gzipped_results(tmp_path):
+    content = gzip.compress(joined([NAMES, *printed()]).encode())
+    assert counts(written(tmp_path / "x.txt.gz", content)) == (6, 0)
+
+
+@pytest.mark.parametrize(("row", "notation"), [("ff 02 00000001 ffffffff", "auto"), ("-1 2 1 -1", "decimal")])
+def test_integer_results(tmp_path, row, notation):
+    options = ("--arch", "h100", "--fmt", "int8", "--notation", notation)
+    assert report("verify", written(tmp_path / "x.txt", row), *options)["results"] == 1
+    assert "int8" in refusal("verify", written(tmp_path / "x.txt", f"128 {row[3:]}"), *options)
