@@ -4,9 +4,21 @@ A feature drafts its vectors in exact numbers and states their outcomes from its
 comes from the emulator, so the two check each other.
 """
 
-from mxemu.probes.vectors.catalogue import FEATURES, as_cases, targeted
+from mxemu.probes.vectors.catalogue import FEATURES, as_cases, questions, targeted
+from mxemu.probes.vectors.features import settled, unit_features
 from mxemu.probes.vectors.record import Vector
 from mxemu.probes.vectors.table import Reading, feature_table
 from mxemu.probes.vectors.text import render
 
-__all__ = ["FEATURES", "Reading", "Vector", "as_cases", "feature_table", "render", "targeted"]
+__all__ = [
+    "FEATURES",
+    "Reading",
+    "Vector",
+    "as_cases",
+    "feature_table",
+    "questions",
+    "render",
+    "settled",
+    "targeted",
+    "unit_features",
+]

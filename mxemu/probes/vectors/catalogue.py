@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from mxemu.errors import InputError
-from mxemu.formats import FP16, FP32, FP64
+from mxemu.formats import BF16, FP16, FP32, FP64
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.vectors import (
     extremes,
@@ -16,13 +16,14 @@ from mxemu.probes.vectors import (
     specials,
     structure,
     subnormals,
+    triples,
     widths,
 )
 from mxemu.probes.vectors.building import build
 from mxemu.probes.vectors.record import Vector
 from mxemu.units.record import MAX_DIMENSION
 
-_ACCUMULATORS = ((FP16, FP16), (FP32, FP32), (FP64, FP64), (FP16, FP32))
+_ACCUMULATORS = ((FP16, FP16), (BF16, BF16), (FP32, FP32), (FP64, FP64), (FP16, FP32), (BF16, FP32))
 
 FEATURES = {
     feature.name: feature
@@ -36,11 +37,15 @@ def targeted(signature: Signature) -> list[Vector]:
     if type(signature.k) is not int or not 1 <= signature.k <= MAX_DIMENSION:
         raise InputError(f"k must be an integer from 1 to {MAX_DIMENSION}, not {signature.k!r}")
     for fmt in (signature.a_format, signature.b_format):
+        if fmt.is_integer:
+            raise InputError(f"the vectors are for floating-point operands, not {fmt}")
         if not fmt.signed:
             raise InputError(f"{fmt} is a format of scales, not of operands")
     accumulator = signature.c_format, signature.d_format
     if accumulator not in _ACCUMULATORS:
-        raise InputError(f"the accumulator (c, d) is fp16, fp32, fp64 or (fp16, fp32), not {accumulator}")
+        raise InputError(
+            f"the accumulator (c, d) is one float format, or a 16-bit c with fp32; not {accumulator}"
+        )
     return list(_targeted(signature))
 
 
@@ -70,3 +75,11 @@ def as_cases(vectors: Sequence[Vector]) -> Cases:
             for name, fmt in formats.items()
         }
     )
+
+
+def questions(signature: Signature) -> Cases:
+    """All that a capture asks before its suite: the targeted vectors, then the structural questions."""
+    asked = triples.fixed_triples(signature.k)
+    features = as_cases(targeted(signature))
+    farthest = triples.gaps(signature)[:1]
+    return Cases.joined([features, *(triples.triple_cases(signature, asked, gap) for gap in farthest)])

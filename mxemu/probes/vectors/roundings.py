@@ -16,7 +16,7 @@ from mxemu.probes.vectors.widths import (
     two_and_tail,
 )
 from mxemu.probes.vectors.words import ONE, THREE_HALVES, ZERO, two
-from mxemu.units.rules import ROUNDINGS
+from mxemu.rules.datapath import ROUNDINGS
 
 _Findings = Collection[Finding]
 

@@ -9,7 +9,7 @@ from mxemu.probes.vectors.roundings import beside_c
 from mxemu.probes.vectors.space import Space
 from mxemu.probes.vectors.widths import ADDED_LAST, LIKELY_WIDTHS, at_least, step_beyond
 from mxemu.probes.vectors.words import ZERO, two
-from mxemu.units.rules import LateAddRule
+from mxemu.rules.named import LateAddRule
 
 # A product this many binades below another is lost in every unit that aligns or rounds.
 _LOST = 27

@@ -17,7 +17,7 @@ from mxemu.probes.vectors.record import (
 )
 from mxemu.probes.vectors.space import Space
 from mxemu.probes.vectors.words import ONE, ZERO, two
-from mxemu.units.rules import MAX_STEP
+from mxemu.rules.datapath import MAX_STEP
 
 STEPS = range(1, MAX_STEP + 2)
 WIDTHS = range(65)
