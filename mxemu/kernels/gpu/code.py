@@ -1,0 +1,117 @@
+"""A small language in which `x + y` writes a line of a Triton kernel."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+Operand: TypeAlias = "Value | int | float"
+
+
+class Kernel:
+    """The source of one function, named `kernel`, that works on tiles of one shape."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self._parameters: list[str] = []
+        self._lines: list[str] = []
+        self._depth = 1
+
+    def __str__(self) -> str:
+        """The source, without the values that nothing needs."""
+        names = [re.findall(r"\bv\d+", line) for line in self._lines]
+        targets = [
+            own[0] if re.match(r" *v\d+ = ", line) else ""
+            for line, own in zip(self._lines, names, strict=True)
+        ]
+        needed, count = {""}, 0
+        while count < len(needed):
+            count = len(needed)
+            for target, own in zip(reversed(targets), reversed(names), strict=True):
+                needed.update(own if target in needed else ())
+        lines = (line for line, target in zip(self._lines, targets, strict=True) if target in needed)
+        return "\n".join([f"def kernel({', '.join(self._parameters)}):", *lines, ""])
+
+    def parameters(self, names: str) -> list["Value"]:
+        self._parameters += names.split()
+        return [Value(self, name) for name in names.split()]
+
+    def write(self, line: str) -> None:
+        self._lines.append("    " * self._depth + line)
+
+    def value(self, expression: str) -> "Value":
+        self.write(f"{(name := f'v{len(self._lines)}')} = {expression}")
+        return Value(self, name)
+
+    def full(self, number: int, dtype: str) -> "Value":
+        return self.value(f"tl.full({list(self.shape)}, {number}, tl.{dtype})")
+
+    def indices(self, axis: int) -> "Value":
+        """The tile's places along one axis."""
+        spread = ", ".join(":" if i == axis else "None" for i in range(len(self.shape)))
+        return self.value(f"tl.arange(0, {self.shape[axis]})[{spread}]")
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, unroll: int = 1) -> Iterator["Value"]:
+        """What outlives the loop must be a value from before it, changed with `set`."""
+        counter = Value(self, f"i{len(self._lines)}")
+        self.write(f"for {counter} in tl.range({start}, {stop}, loop_unroll_factor={unroll}):")
+        self._depth += 1
+        yield counter
+        self._depth -= 1
+
+
+def _operator(pattern: str) -> Callable[["Value", Operand], "Value"]:
+    return lambda x, y: x.kernel.value(pattern.format(x, y))
+
+
+class Value:
+    """A tile, or something that broadcasts to one. A Python number takes the other operand's type."""
+
+    def __init__(self, kernel: Kernel, name: str) -> None:
+        self.kernel, self.name = kernel, name
+
+    def __str__(self) -> str:
+        return self.name
+
+    __add__ = __radd__ = _operator("{} + {}")
+    __sub__, __rsub__ = _operator("{} - {}"), _operator("{1} - {0}")
+    __mul__ = __rmul__ = _operator("{} * {}")
+    __floordiv__, __mod__ = _operator("{} // {}"), _operator("{} % {}")
+    __lshift__, __rlshift__ = _operator("{} << {}"), _operator("{1} << {0}")
+    __rshift__ = _operator("{} >> {}")
+    __and__, __or__, __xor__ = _operator("{} & {}"), _operator("{} | {}"), _operator("{} ^ {}")
+    __lt__, __le__ = _operator("{} < {}"), _operator("{} <= {}")
+    __gt__, __ge__ = _operator("{} > {}"), _operator("{} >= {}")
+    equals, differs = _operator("{} == {}"), _operator("{} != {}")
+    at_least, at_most = _operator("tl.maximum({}, {})"), _operator("tl.minimum({}, {})")
+
+    def __invert__(self) -> "Value":
+        return self.kernel.value(f"~{self}")
+
+    def __abs__(self) -> "Value":
+        return self.kernel.value(f"tl.abs({self})")
+
+    def to(self, dtype: str) -> "Value":
+        return self.kernel.value(f"{self}.to(tl.{dtype})")
+
+    def view(self, dtype: str) -> "Value":
+        return self.kernel.value(f"{self}.to(tl.{dtype}, bitcast=True)")
+
+    def choose(self, if_true: Operand, if_false: Operand) -> "Value":
+        return self.kernel.value(f"tl.where({self}, {if_true}, {if_false})")
+
+    def fma(self, factor: "Value", addend: "Value") -> "Value":
+        return self.kernel.value(f"tl.fma({self}, {factor}, {addend})")
+
+    def load(self, mask: "Value | None" = None) -> "Value":
+        return self.kernel.value(f"tl.load({self}{'' if mask is None else f', {mask}, 0'})")
+
+    def store(self, value: "Value") -> None:
+        self.kernel.write(f"tl.store({self}, {value})")
+
+    def set(self, value: "Value") -> None:
+        self.kernel.write(f"{self} = {value}")
+
+    def copy(self) -> "Value":
+        return self.kernel.value(self.name)

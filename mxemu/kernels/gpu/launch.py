@@ -1,0 +1,113 @@
+"""Lays a product's words out on the device, and launches its kernels. Nothing here waits for the device."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mxemu.errors import import_extra
+from mxemu.formats import FP32, FP64, Array
+from mxemu.kernels.gpu.devices import Device
+from mxemu.kernels.gpu.factors import Factor
+from mxemu.kernels.gpu.sources import DECODED_AT_ONCE, Tile, plane_count, sources
+from mxemu.kernels.gpu.steps import stored_order
+from mxemu.kernels.operands import Operands
+from mxemu.units.record import Unit
+
+Tensor = Any
+
+
+def on_device(x: Array | Tensor, device: Device) -> Tensor:
+    """An array or a tensor on the device. Words become signed, and what is broadcast is sent once."""
+    torch = import_extra("torch", "triton")
+    if not isinstance(x, np.ndarray):
+        x = x.detach()
+        words = x if x.is_floating_point() else x.view(getattr(torch, f"int{8 * x.element_size()}"))
+        return _distinct(words, words.stride()).to(device.memory).expand(x.shape)
+    distinct = np.array(_distinct(x, x.strides), order="C")
+    tensor = torch.from_numpy(distinct if x.dtype.kind == "f" else distinct.view(f"i{x.itemsize}"))
+    return tensor.to(device.memory).expand(x.shape)
+
+
+def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -> Tensor:
+    """The words of a @ b + c, as signed integers. Every array is a tensor on the device, and none is empty."""
+    torch = import_extra("torch", "triton")
+    code = sources(unit, tile, operands.promotion is not None)
+    (*batch, m, n), stored = c.shape, operands.a.shape[-1]
+    batches, row_tiles, column_tiles = math.prod(batch), -(-m // tile.rows), -(-n // tile.columns)
+    word_type = torch.int64 if unit.d_format is FP64 else torch.int32
+
+    def decoded(
+        source: str, words: Tensor, scales: Tensor, ks: Tensor, block: int, width: int
+    ) -> tuple[Tensor, int]:
+        """Panels of words[..., k, line], and how many lie between two of the batch: 0 if it is broadcast."""
+        arrays = [words] if scales is None else [words, scales]
+        shared = all(_distinct(x, x.stride()).shape[:-2].numel() == 1 for x in arrays)
+        words, *rest = (
+            x[(0,) * len(batch)][None] if shared else x.reshape(-1, *x.shape[-2:]) for x in arrays
+        )
+        tiles = -(-words.shape[2] // width)
+        programs = -(-len(words) * tiles * len(ks) * width // DECODED_AT_ONCE)
+        panels = c.new_empty(programs * DECODED_AT_ONCE * plane_count(Factor.pair(unit)[0]), dtype=word_type)
+        scaling = (rest[0], block, *rest[0].stride()) if rest else ()
+        device.launch(
+            source,
+            programs,
+            panels,
+            ks,
+            len(ks),
+            words.shape[2],
+            len(words),
+            words,
+            *words.stride(),
+            *scaling,
+        )
+        return panels, 0 if shared else tiles
+
+    depth = stored + -stored % unit.products_in(unit.shape.k)
+    order = (np.arange(0, depth, unit.step)[:, None] + stored_order(unit.datapath)).ravel()
+    ks = b_ks = on_device(np.where(order < stored, order, -1).astype(np.int32), device)
+    scale_a, scale_b, block = operands.scales or (None, None, 1)
+    b_block, extras = block, []
+    if operands.kept is not None:
+        # b stays in the order of k, with a row of zeros after it for a's padding to name.
+        dense = operands.b.shape[-2]
+        b_ks, b_block = on_device(np.array([*range(dense), -1], np.int32), device), 2 * block
+        named = ks // 4 * 8 + (operands.kept[..., ks.long()] & 7)
+        extras.append(
+            _padded(torch.where(ks < 0, dense, named).mT, depth, row_tiles * tile.rows).to(torch.int32)
+        )
+    a, a_batch = decoded(
+        code.decode_a, operands.a.mT, None if scale_a is None else scale_a.mT, ks, block, tile.rows
+    )
+    b, b_batch = decoded(code.decode_b, operands.b, scale_b, b_ks, b_block, tile.columns)
+
+    if promotion := operands.promotion:
+        pieces = -(-stored // promotion.block)
+        for factors, lines in (
+            (promotion.a, row_tiles * tile.rows),
+            (promotion.b.mT, column_tiles * tile.columns),
+        ):
+            extras.append(_padded(factors[..., :pieces].expand(*batch, -1, -1), lines, pieces))
+        extras += [pieces, min(promotion.block, depth) // unit.step]
+
+    batch_tiles = -(-batches // tile.batch)
+    d = c.new_zeros(
+        (batch_tiles * tile.batch, row_tiles * tile.rows, column_tiles * tile.columns), dtype=word_type
+    )
+    (own := d[:batches, :m, :n]).copy_(c.reshape(batches, m, n))
+    sizes = depth // unit.step, batches, row_tiles, column_tiles, a_batch, b_batch, len(b_ks)
+    device.launch(code.chain, batch_tiles * row_tiles * column_tiles, a, b, d, *sizes, *extras)
+    result = FP32 if operands.promotion else unit.d_format
+    return own.to(getattr(torch, f"int{result.bits}")).contiguous().view(c.shape)
+
+
+def _distinct(x: Array | Tensor, strides: tuple[int, ...]) -> Any:
+    return x[tuple(slice(None) if stride else slice(1) for stride in strides)]
+
+
+def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
+    """The matrices with zeros below and beside them, contiguous."""
+    whole = x.new_zeros((*x.shape[:-2], rows, columns))
+    whole[..., : x.shape[-2], : x.shape[-1]] = x
+    return whole

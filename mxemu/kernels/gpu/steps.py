@@ -1,0 +1,269 @@
+"""One step of a datapath, written into a kernel. `mxemu.reference.steps` says what it must compute."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+from mxemu.formats import FP64, INT32, Format
+from mxemu.kernels.gpu.code import Kernel, Value
+from mxemu.kernels.gpu.factors import Factor, is_ieee_fma
+from mxemu.kernels.gpu.numbers import (
+    NO_EXPONENT,
+    SIGN,
+    STICKY_BITS,
+    Number,
+    Unsupported,
+    decode,
+    encode,
+    exact_sum,
+    in_units,
+    infinity,
+    integer_type,
+    is_finite,
+    is_nan,
+    rounded,
+    shifted_down,
+    signed_word,
+    top_bit,
+    with_sign,
+)
+from mxemu.rules.datapath import Addend, Align, Datapath, NanCase, Product, Sum, Term
+from mxemu.rules.limits import MAX_WIDTH, reach
+from mxemu.units.record import Unit
+
+Place = Value | int
+Read = Callable[[Place, int], tuple[Value, Value]]
+"""Gives one plane of a and of b, at a place in the step."""
+
+# Longer runs of products stay loops. Written out, they would keep every product in a register.
+_UNROLLED = 4
+
+
+def runs_of(node: Sum) -> list[list[Product]]:
+    """A sum's products, those together that enter it alike."""
+    runs: dict[Product, list[Product]] = {}
+    for term in node.terms:
+        if isinstance(term, Product):
+            runs.setdefault(replace(term, k=0), []).append(term)
+    return list(runs.values())
+
+
+def stored_order(datapath: Datapath) -> list[int]:
+    """The k at each place of a step's planes: every run's products are neighbours."""
+    return [product.k for node in datapath.sums for run in runs_of(node) for product in run]
+
+
+def step(kernel: Kernel, unit: Unit, read: Read, c: Value, c_format: Format) -> Value:
+    """The word of a step's result, from the word of its addend."""
+    assert unit.datapath.root.round
+    how = unit.datapath.root.round
+    if unit.d_format.is_integer:
+        total = kernel.full(0, "int32")
+        with kernel.loop(0, unit.step, _UNROLLED) as place:
+            a, b = read(place, 0)
+            total.set(total + a * b)
+        if how.over == "wrap":
+            return c + total
+        return (c.to("int64") + total).at_least(int(INT32.smallest)).at_most(int(INT32.largest)).to("int32")
+    if is_ieee_fma(unit):
+        bits = unit.d_format.bits
+        a, b, addend = (x.view(f"float{bits}") for x in (*read(0, 0), c))
+        value = a.fma(b, addend)
+        word = (
+            value.equals(0.0).choose(0, value.view(f"int{bits}"))
+            if how.zero == "plus"
+            else value.view(f"int{bits}")
+        )
+        return value.equals(value).choose(word, signed_word(unit.datapath.nan, bits))
+    if unit.d_format is FP64:
+        raise Unsupported("an fp64 result other than IEEE 754's fused multiply-add, rounded to nearest")
+    tree = _Tree(kernel, unit, read, decode(c, c_format, unit.datapath.flush_c))
+    return encode(tree.number(unit.datapath.root), unit.d_format, tree.nan_word())
+
+
+class _Product(NamedTuple):
+    number: Number
+    exact: Value | None
+    """The number's integer as a float32, if that holds it."""
+
+
+class _Tree:
+    def __init__(self, kernel: Kernel, unit: Unit, read: Read, c: Number) -> None:
+        self.kernel, self.unit, self.datapath, self.read, self.c = kernel, unit, unit.datapath, read, c
+        self.a, self.b = Factor.pair(unit)
+        self.places = {k: place for place, k in enumerate(stored_order(unit.datapath))}
+
+    def number(self, term: Term) -> Number:
+        if isinstance(term, Product):
+            return self._product(self.places[term.k]).number
+        if isinstance(term, Addend):
+            return self.c
+        downward = bool(term.round and term.round.mode == "rd")
+        if align := term.align or self._lossless(term):
+            total = self._aligned(replace(term, align=align), align, downward)
+        else:
+            total = self._exact([self.number(x) for x in term.terms], downward)
+        if not term.round:
+            return total
+        if term.round.format is FP64 and term.round.over == "clamp":
+            raise Unsupported("a sum that is clamped to the range of fp64")
+        return rounded(total, term.round, self.unit.d_format)
+
+    def _product(self, place: Place) -> _Product:
+        datapath, result = self.datapath, self.unit.d_format
+        a, b = (x.view("float32") for x in self.read(place, 0))
+        exponent = Value.__add__(*self.read(place, 1))
+        point, limit = self.a.point + self.b.point, self.a.limit * self.b.limit
+        special, dtype, low = a * b, integer_type(limit), exponent - point
+        integer = a.to(dtype) * b.to(dtype)
+        exact = special if self.a.precision + self.b.precision <= 24 else None
+        negative = special.view("int32") < 0
+
+        normalised = datapath.product_exponent == "normalised"
+        overflows = datapath.product_overflow and self.a.highest + self.b.highest > result.emax + 1
+        if normalised or overflows or datapath.product_underflow:
+            # Inf and NaN stay what they are, and neither has an integer to be read.
+            top = (exact.view("int32") >> 23 & 255) - 127 if exact else top_bit(abs(integer))
+            binade = (top if exact else is_finite(special).choose(top, 128)) + low
+            exponent = binade if normalised else exponent
+            if datapath.product_underflow:
+                tiny = binade < result.emin
+                integer, exponent = tiny.choose(0, integer), tiny.choose(NO_EXPONENT, exponent)
+                exact = exact and tiny.choose(0.0, exact)
+            if overflows:
+                special = (binade > result.emax).choose(special * infinity(negative ^ negative), special)
+        return _Product(
+            Number(integer, limit, low, exponent, negative, special, None if normalised else point), exact
+        )
+
+    def _each(self, run: Sequence[Product]) -> Iterator[_Product]:
+        """The run's products. A long run yields one, inside a loop."""
+        start = self.places[run[0].k]
+        if len(run) <= _UNROLLED:
+            yield from map(self._product, range(start, start + len(run)))
+            return
+        with self.kernel.loop(start, start + len(run), _UNROLLED) as place:
+            yield self._product(place)
+
+    def _lossless(self, node: Sum) -> Align | None:
+        """An alignment that cuts nothing from a sum of products, if one fits."""
+        ks = [term.k for term in node.terms if isinstance(term, Product)]
+        if not 1 < len(ks) == len(node.terms) or self.datapath.product_exponent == "normalised":
+            return None
+        if self.unit.scaling:
+            block = self.unit.products_in(self.unit.scaling.block)
+            starts = range(0, math.lcm(block, self.unit.step), self.unit.step)
+            if any((start + min(ks)) // block != (start + max(ks)) // block for start in starts):
+                return None
+        spread = self.a.spread + self.b.spread
+        bits, largest = self.a.point + self.b.point + spread, len(ks) * self.a.limit * self.b.limit << spread
+        return Align(bits) if bits in Align.allowed("bits") and largest.bit_length() < MAX_WIDTH else None
+
+    def _exact(self, terms: list[Number], downward: bool) -> Number:
+        if len(terms) == 1:
+            return terms[0]
+        integer, limit, low = exact_sum(terms)
+        exponent = reduce(Value.at_least, (x.exponent for x in terms))
+        zero_sign = reduce(Value.__or__ if downward else Value.__and__, (x.negative for x in terms))
+        special = reduce(Value.__add__, (x.special for x in terms))
+        negative = integer.equals(0).choose(zero_sign, integer < 0)
+        return Number(integer, limit, low, exponent, negative, special, sticky=True)
+
+    def _aligned(self, node: Sum, align: Align, downward: bool) -> Number:
+        kernel = self.kernel
+        others = [(x, self.number(x)) for x in node.terms if not isinstance(x, Product)]
+        exponent, top = self._exponents(node, others)
+        anything = top > NO_EXPONENT // 2
+        top = top if align.floor is None else top.at_least(align.floor)
+        last_sign = None
+        if align.cut == "complement":
+            last = node.terms[-1]
+            last_sign = (self.number(last) if isinstance(last, Product) else others[-1][1]).negative
+
+        special, zero_sign = kernel.full(0, "float32"), kernel.full(not downward, "int1")
+        finest = max(map(node.bits_of, node.terms))
+        subtotals = []
+        groups = [(run[0], len(run), self._each(run)) for run in runs_of(node)]
+        for term, count, members in [*groups, *((term, 1, iter([_Product(x, None)])) for term, x in others)]:
+            bits = node.bits_of(term)
+            limit = int(reach(term, self.datapath, self.unit.formats) * 2.0 ** (bits - term.offset)) + 1
+            subtotal = kernel.full(0, dtype := integer_type(count * limit))
+            for x, exact in members:
+                kept = self._cut(x, exact, top, bits, term, align.cut.replace("complement", "rz"), limit)
+                if term.drop is not None:
+                    kept = (x.exponent < top - term.drop).choose(0, kept)
+                if last_sign:
+                    kept = kept + (anything & (x.negative ^ last_sign)).choose(x.negative.choose(-1, 1), 0)
+                subtotal.set(subtotal + kept.to(dtype))
+                special.set(special + x.special)
+                zero_sign.set(zero_sign | x.negative if downward else zero_sign & x.negative)
+            subtotals.append((subtotal, finest - bits, count * limit))
+
+        limit = sum(own << up for _, up, own in subtotals)
+        integer = reduce(Value.__add__, (x.to(integer_type(limit)) << up for x, up, _ in subtotals))
+        if align.wrap is not None and limit >> (finest + align.wrap):
+            integer = with_sign(integer < 0, abs(integer) & (1 << finest + align.wrap) - 1)
+        negative = integer.equals(0).choose(zero_sign, integer < 0)
+        plain = align.floor is None and not any(term.offset for term in node.terms)
+        return Number(integer, limit, top - finest, exponent, negative, special, finest if plain else None)
+
+    def _exponents(self, node: Sum, others: list[tuple[Addend | Sum, Number]]) -> tuple[Value, Value]:
+        """The terms' largest exponent, without their offsets and with them."""
+        exponents = [(x.exponent, term.offset) for term, x in others]
+        for run in runs_of(node):
+            largest = self.kernel.full(4 * NO_EXPONENT, "int32")
+            for product in self._each(run):
+                largest.set(largest.at_least(product.number.exponent))
+            exponents.append((largest, run[0].offset))
+        return (
+            reduce(Value.at_least, (x for x, _ in exponents)),
+            reduce(Value.at_least, (x + offset for x, offset in exponents)),
+        )
+
+    def _cut(
+        self, x: Number, exact: Value | None, top: Value, bits: int, term: Term, mode: str, limit: int
+    ) -> Value:
+        """x in units of 2^(top - bits)."""
+        if x.sticky and limit.bit_length() > STICKY_BITS:
+            raise Unsupported(f"a long exact sum of which an alignment keeps {limit.bit_length()} bits")
+        if exact and mode == "rz":
+            # Converting a float truncates it. The factor's lower limit keeps the product a normal float32.
+            factor = ((x.low + (bits + 127 - top)).at_least(27) << 23).view("float32")
+            return (exact * factor).to(integer_type(limit))
+        if x.point is None:
+            return in_units(x, top - bits, mode, limit)
+        # No exponent exceeds top - offset, so after a constant shift up, the shift that varies is down.
+        up = max(bits - term.offset - x.point, 0)
+        raised = x.integer.to(integer_type(x.limit << up)) << up
+        return shifted_down(raised, x.limit << up, top + (up - bits) - x.low, mode)
+
+    def nan_word(self) -> Value | int:
+        """The word that the step has if it is NaN. The first case that applies decides, so it is tried last."""
+        word: Value | int = signed_word(self.datapath.nan)
+        for case in reversed(self.datapath.nans):
+            for applies, source in reversed(self._nan_sources(case)):
+                word = applies.choose(
+                    self._quieted(source) if case.word is None else signed_word(case.word), word
+                )
+        return word
+
+    def _nan_sources(self, case: NanCase) -> list[tuple[Value, Value]]:
+        if case.source == "c":
+            return [(is_nan(self.c.special), self.c.special)]
+        places = [self.places[k] for k in (range(self.unit.step) if case.k is None else [case.k])]
+        pairs = [[x.view("float32") for x in self.read(place, 0)] for place in places]
+        if case.source in ("a", "b"):
+            return [(is_nan(x := pair[case.source == "b"]), x) for pair in pairs]
+        if case.source == "invalid":
+            return [(is_nan(a * b) & ~(is_nan(a) | is_nan(b)), a) for a, b in pairs]
+        products = [self._product(place).number.special for place in places]
+        up, down = (reduce(Value.__or__, (x * sign > 3e38 for x in products)) for sign in (1.0, -1.0))
+        return [(up & down, products[0])]
+
+    def _quieted(self, nan: Value) -> Value:
+        result, word = self.unit.d_format, nan.view("int32")
+        assert result.inf_word
+        payload = (word & (1 << 23) - 1) >> (23 - result.fraction_bits)
+        return payload | result.inf_word | (word & SIGN).differs(0).choose(signed_word(result.sign_mask), 0)
