@@ -1,4 +1,4 @@
-"""No field of any rule is dead: the least change to it alters the bits of a committed vector."""
+"""No field of any rule is dead: the least change to it alters a committed answer, or a generated case's."""
 
 from contextlib import suppress
 
@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from mxemu.errors import InputError
-from mxemu.formats import FP16, FP32
-from mxemu.probes.cases import Signature, emulate
+from mxemu.formats import BF16, FP16, FP32
+from mxemu.probes.cases import Cases, Signature, emulate, is_probed
 from mxemu.probes.suites import suite_cases
-from mxemu.units.architectures import all_units
-from mxemu.units.rules import FLUSH_SITES
+from mxemu.probes.vectors import as_cases, targeted
+from mxemu.rules.record import FLUSH_SITES
+from mxemu.units.architectures import ARCHITECTURES, all_units
 from tests.probes.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import SHEETS
 
@@ -19,9 +20,17 @@ def kind(unit):
     return unit.rule, unit.c_format, unit.d_format
 
 
-KINDS = {}
-for catalogued in all_units():
-    KINDS.setdefault(kind(catalogued), []).append(catalogued)
+def has_committed_answers(unit):
+    """The rules that testvectors/ works out by hand are those of the CDNA and NVIDIA matrix units."""
+    worked = unit.arch.startswith("cdna") or ARCHITECTURES[unit.arch].vendor == "NVIDIA"
+    return worked and unit.rule.family != "scalar" and "f8f6f4" not in unit.instruction
+
+
+KINDS, OTHER_KINDS = {}, {}
+for catalogued in filter(is_probed, all_units()):
+    (KINDS if has_committed_answers(catalogued) else OTHER_KINDS).setdefault(kind(catalogued), []).append(
+        catalogued
+    )
 
 
 def nearby(unit, name):
@@ -32,7 +41,7 @@ def nearby(unit, name):
             tuple(other for other in FLUSH_SITES if (other in value) != (other == site))
             for site in FLUSH_SITES
         ]
-    if name == "nan":
+    if name.endswith("nan"):
         return [value - 1, value + 1, value ^ unit.d_format.sign_mask]
     if unit.rule.family == "grouped" and name in ("groups", "step"):
         # The groups must divide the step, so the nearest values are not one away.
@@ -121,6 +130,7 @@ def late_add_exemption(unit, name, value):
 EACH_KIND = pytest.mark.parametrize("units", KINDS.values(), ids=lambda units: str(units[0]))
 
 
+@pytest.mark.slow
 @EACH_KIND
 def test_every_change_of_a_field_alters_a_committed_answer_or_has_a_reason(units):
     tried = [(name, value) for name, value, _ in changes(units[0])]
@@ -135,6 +145,7 @@ def test_every_field_that_can_change_is_changed(units):
     assert {name for name, _, _ in changes(units[0])} == variable
 
 
+@pytest.mark.slow
 @EACH_KIND
 def test_random_cases_do_not_refute_an_exemption(units):
     widest = max(units, key=lambda u: (u.a_format.exponent_bits + u.b_format.exponent_bits, u.shape.k))
@@ -143,6 +154,45 @@ def test_random_cases_do_not_refute_an_exemption(units):
     for name, value, changed in changes(widest):
         if exemption(units, name, value):
             assert np.array_equal(emulate(changed, cases, path="general"), expected), (name, value)
+
+
+def other_exemption(unit, name, value):
+    """The same for the other rules, where `unit` has the widest range of its kind."""
+    family = unit.rule.family
+    toggled = set(value) ^ set(unit.flush) if name == "flush" else set()
+    if family == "late-add" and name == "group_bits" and unit.a_format.bits < 8:
+        return "the products of a step share their scales, and lie within 17 bits of the largest"
+    if name == "exponent_floor" and unit.exponent_floor == -1024:
+        return "no term is that small"
+    if unit.d_format == FP32 and not reaches_both_ends([unit]):
+        if family == "complement" and toggled & {"c", "sums"}:
+            return "a subnormal c shows only beside zero products, where either flush removes it"
+        if family == "scalar" and name == "signed_zeros":
+            return "the sum starts from +0"
+        if name in ("overflow", "signed_zeros") or toggled == {"products"}:
+            return exemption([unit], name, value)
+        return exemption([unit], name, value) if unit.c_format == FP16 else None
+    return late_add_exemption(unit, name, value) if family == "late-add" else None
+
+
+def generated_cases(unit):
+    """The targeted vectors and a random suite. A bf16 c is the top half of an fp32 one."""
+    signature = Signature.of(unit)._replace(k=max(unit.shape.k, 4))
+    if unit.d_format == BF16:
+        signature = signature._replace(c_format=FP32, d_format=FP32)
+    cases = Cases.joined([as_cases(targeted(signature)), suite_cases(signature, 0, 0, 3000)])
+    return cases._replace(c=(cases.c >> 16).astype(np.uint16)) if unit.d_format == BF16 else cases
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("units", OTHER_KINDS.values(), ids=lambda units: str(units[0]))
+def test_every_change_of_another_rule_alters_a_generated_case_or_has_a_reason(units):
+    unit = max(units, key=lambda u: (u.a_format.exponent_bits + u.b_format.exponent_bits, bool(u.scaling)))
+    cases = generated_cases(unit)
+    expected = emulate(unit, cases, path="general")
+    tried = {(name, value): changed for name, value, changed in changes(unit)}
+    silent = [key for key in tried if np.array_equal(emulate(tried[key], cases, path="general"), expected)]
+    assert silent == [key for key in tried if other_exemption(unit, *key)]
 
 
 def test_the_manual_counts_the_changes():

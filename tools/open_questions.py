@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import mxemu
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.vectors import Vector, as_cases, targeted
+from mxemu.rules.named import FusedRule, PairwiseRule
+from mxemu.rules.record import Rule
 from mxemu.units.record import Unit
-from mxemu.units.rules import FusedRule, PairwiseRule, Rule
 from tools.worked_rules import Chip, Exact, Fma, Fused, Grouped, Pairwise, Term, regular
 
 
@@ -59,7 +60,7 @@ def _unit(arch: str, fmt: str, instruction: str | None = None, **options: str) -
 
 
 def _floor(unit: Unit, mode: str) -> list[Question]:
-    """The last rung that the floor lets through, and the first that it stops."""
+    """The last depth that the floor lets through, and the first that it stops."""
     floor, depth = unit.exponent_floor, unit.align_bits - unit.exponent_floor
     return [
         Question(
@@ -84,6 +85,7 @@ def _without(site: str) -> dict[str, Any]:
 _OTHER_NAN = {"nan": 0x7FC00000}
 _CDNA1, _CDNA2, _CDNA4 = (_unit(arch, "bf16") for arch in ("cdna1", "cdna2", "cdna4"))
 _CDNA4_FP8, _FP64 = _unit("cdna4", "e4m3"), _unit("cdna3", "fp64")
+_RDNA3 = _unit("rdna3", "bf16")
 _B200_FP4 = _unit("blackwell", "e2m1", scale="ue8m0")
 _HOPPER, _HOPPER_TF32, _HOPPER_FP8 = (_unit("hopper", fmt) for fmt in ("bf16", "tf32", "e4m3"))
 _HOPPER_FP8_HALF = _unit("hopper", "e4m3", acc="fp16")
@@ -127,6 +129,31 @@ _QUESTIONS = {
         ("8-bit: products keep only 13 bits", _CDNA4_FP8, "product-bits/14", {"align_bits": 24}),
         ("8-bit: the second group starts at 8", _CDNA4_FP8, "groups/8", {"group_run": 1}),
         ("8-bit: a small c is dropped", _CDNA4_FP8, "c-cutoff/26", {"c_cutoff": None}),
+    ],
+    "CDNA4's f8f6f4, where neither input has 8 bits": [
+        ("Products keep only 13 bits", _unit("cdna4", "e3m2"), "product-bits/14", {"align_bits": 24}),
+        ("A small c is dropped", _unit("cdna4", "e3m2"), "c-cutoff/26", {"c_cutoff": None}),
+        ("e2m1: a step goes beyond 16", _unit("cdna4", "e2m1"), "step/16b", {"step": 16, "groups": 2}),
+    ],
+    "RDNA": [
+        (
+            "A zero fp16 c has the exponent -14",
+            _unit("rdna3", "fp16", acc="fp16"),
+            "underflow-depth/rne-41",
+            {"exponent_floor": -1024},
+        ),
+        ("Flush of a", _RDNA3, "subnormal-a/half", {"flush": ("b", "c", "sums")}),
+        ("Flush of b", _RDNA3, "subnormal-b/half", {"flush": ("a", "c", "sums")}),
+        ("Flush of c", _RDNA3, "subnormal-c/joined", {"flush": ("a", "b", "sums")}),
+        ("Flush of the result", _RDNA3, "subnormal-result/difference", {"flush": ("a", "b", "c")}),
+    ],
+    "m8n8k4 from Ampere on": [
+        (
+            "A sum of negative zeros is -0",
+            _unit("ampere", "fp16", "mma.sync.m8n8k4", acc="fp16"),
+            "zero-sum/all",
+            {"signed_zeros": False},
+        ),
     ],
     "The FMA rule, and AMD's MODE register": [
         ("fp32 NaN payload", _unit("cdna3", "fp32"), "nan/+c", _OTHER_NAN),
