@@ -11,26 +11,19 @@ from mxemu.probes.cases import Cases, Signature, emulate, is_probed
 from mxemu.probes.suites import suite_cases
 from mxemu.probes.vectors import as_cases, targeted
 from mxemu.rules.record import FLUSH_SITES
-from mxemu.units.architectures import ARCHITECTURES, all_units
+from mxemu.units.architectures import all_units
 from tests.probes.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import SHEETS
+from tools.worked_rules import is_worked
 
 
 def kind(unit):
     return unit.rule, unit.c_format, unit.d_format
 
 
-def has_committed_answers(unit):
-    """The rules that testvectors/ works out by hand are those of the CDNA and NVIDIA matrix units."""
-    worked = unit.arch.startswith("cdna") or ARCHITECTURES[unit.arch].vendor == "NVIDIA"
-    return worked and unit.rule.family != "scalar" and "f8f6f4" not in unit.instruction
-
-
 KINDS, OTHER_KINDS = {}, {}
 for catalogued in filter(is_probed, all_units()):
-    (KINDS if has_committed_answers(catalogued) else OTHER_KINDS).setdefault(kind(catalogued), []).append(
-        catalogued
-    )
+    (KINDS if is_worked(catalogued) else OTHER_KINDS).setdefault(kind(catalogued), []).append(catalogued)
 
 
 def nearby(unit, name):
@@ -164,14 +157,15 @@ def other_exemption(unit, name, value):
         return "the products of a step share their scales, and lie within 17 bits of the largest"
     if name == "exponent_floor" and unit.exponent_floor == -1024:
         return "no term is that small"
+    if (name, value) == ("rounding", "rna") and unit.d_format == BF16 and family != "fma":
+        return "the two differ only in the last bit of an even fp32 result, of which bf16 keeps the top half"
     if unit.d_format == FP32 and not reaches_both_ends([unit]):
         if family == "complement" and toggled & {"c", "sums"}:
             return "a subnormal c shows only beside zero products, where either flush removes it"
         if family == "scalar" and name == "signed_zeros":
             return "the sum starts from +0"
-        if name in ("overflow", "signed_zeros") or toggled == {"products"}:
+        if name == "overflow" or toggled:
             return exemption([unit], name, value)
-        return exemption([unit], name, value) if unit.c_format == FP16 else None
     return late_add_exemption(unit, name, value) if family == "late-add" else None
 
 

@@ -11,7 +11,7 @@ from mxemu.probes.vectors.table import applies
 from mxemu.units.architectures import all_units
 from mxemu.units.record import Scaling, Unit
 from tools import open_questions
-from tools.worked_rules import Chip, chip_of
+from tools.worked_rules import Chip, chip_of, is_worked
 
 FOLDER = Path(__file__).resolve().parents[1] / "testvectors"
 
@@ -26,7 +26,7 @@ class Sheet(NamedTuple):
 def _sheet(*fields, **named) -> Sheet:
     signature = Signature(*fields, **named)
     columns = {}
-    for unit in all_units():
+    for unit in filter(is_worked, all_units()):
         if Signature.of(unit)._replace(k=signature.k) == signature:
             columns.setdefault(chip_of(unit), []).append(unit)
     return Sheet(signature, columns)

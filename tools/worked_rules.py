@@ -202,6 +202,15 @@ class Fma(Chip):
         return rounded(add(products[0].value, c.value), fmt)
 
 
+def is_worked(unit: Unit) -> bool:
+    """Whether a rule here describes the unit: most dense floating-point ones of CDNA and NVIDIA."""
+    if unit.a_format.is_integer or unit.sparsity or unit.instruction.endswith("f8f6f4"):
+        return False
+    if unit.instruction.endswith("m8n8k4") and unit.a_format == FP16:
+        return unit.arch in ("volta", "turing")
+    return unit.arch.startswith("cdna") or unit.instruction.startswith(("mma", "wmma", "wgmma", "tcgen05"))
+
+
 def chip_of(unit: Unit) -> Chip:
     """A catalogued unit's rule, from its names, formats and K alone. The unit's own rule is never read."""
     if unit.a_format.name in ("fp32", "fp64"):

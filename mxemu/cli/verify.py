@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from mxemu.cli.names import arch_or_unit, format_names
-from mxemu.cli.output import json_option, print_json, progress_bar
+from mxemu.cli.output import json_option, note, print_json, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.cli.verify_report import build_report, print_report
 from mxemu.matrices.words import NOTATIONS
@@ -105,4 +105,4 @@ def _harness(
         scale=scale,
         scale_block=scale_block,
     )
-    return Harness(Labels.of(chosen, device="", origin=None), notation)
+    return Harness(Labels.of(chosen, device="", origin=None), notation, note)
