@@ -15,6 +15,7 @@ _FRAME = re.compile(r"^\s*(\w+\s*=\s*)?[\[{]+|[\]}]+[,;]?$")
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
 _MARKED = re.compile(r"[+-]?\d*([,.])\d+([eE][+-]?\d+)?")
+_SPACED_NUMBER = re.compile(r"(?!0\d\d)([^,]*|[+-]?\d+,\d+([eE][+-]?\d+)?)")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
@@ -78,7 +79,7 @@ def _separator(path: Path, rows: Sequence[Line], decimal: str | None, above: lis
         return None
     if decimal:
         return "," if decimal == "." or any('"' in line.text for line in rows) else None
-    if not all(re.fullmatch(r"(?!0\d\d$)[^,]*|[+-]?\d+,\d+([eE][+-]?\d+)?", word) for word in whole.split()):
+    if not all(map(_SPACED_NUMBER.fullmatch, whole.split())):
         return ","
     if any(len(text.split()) > 1 for text in texts):
         return None

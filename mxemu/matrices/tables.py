@@ -137,6 +137,6 @@ def _format_of_words(path: Path, cells: list[str], options: Options) -> Format |
 
 def _begins_with_size(matrix: Array) -> bool:
     count, width = matrix.shape[0] - 1, matrix.shape[1]
-    if matrix.dtype != np.float64 or not count or sorted(matrix[0, :3]) not in ([count], sorted([count, 2])):
+    if matrix.dtype != np.float64 or count < 2 or sorted(matrix[0, :3]) not in ([count], sorted([count, 2])):
         return False
-    return (width == 2 and count > 1) or bool((np.trunc(matrix) != matrix).any())
+    return width == 2 or bool((np.trunc(matrix) != matrix).any())
