@@ -4,6 +4,7 @@ Importing this package needs neither PyTorch nor Triton.
 """
 
 from mxemu.kernels.gpu.devices import Device, DeviceError, DeviceLike, device_named
+from mxemu.kernels.gpu.launch import fma, on_device
 from mxemu.kernels.gpu.product import multiply
 
-__all__ = ["Device", "DeviceError", "DeviceLike", "device_named", "multiply"]
+__all__ = ["Device", "DeviceError", "DeviceLike", "device_named", "fma", "multiply", "on_device"]

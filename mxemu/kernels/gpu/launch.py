@@ -9,7 +9,7 @@ from mxemu.errors import import_extra
 from mxemu.formats import FP32, FP64, Array
 from mxemu.kernels.gpu.devices import Device
 from mxemu.kernels.gpu.factors import Factor
-from mxemu.kernels.gpu.sources import DECODED_AT_ONCE, Tile, plane_count, sources
+from mxemu.kernels.gpu.sources import FMA_SOURCE, WORDS_AT_ONCE, Tile, plane_count, sources
 from mxemu.kernels.gpu.steps import stored_order
 from mxemu.kernels.operands import Operands
 from mxemu.units.record import Unit
@@ -47,8 +47,8 @@ def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -
             x[(0,) * len(batch)][None] if shared else x.reshape(-1, *x.shape[-2:]) for x in arrays
         )
         tiles = -(-words.shape[2] // width)
-        programs = -(-len(words) * tiles * len(ks) * width // DECODED_AT_ONCE)
-        panels = c.new_empty(programs * DECODED_AT_ONCE * plane_count(Factor.pair(unit)[0]), dtype=word_type)
+        programs = -(-len(words) * tiles * len(ks) * width // WORDS_AT_ONCE)
+        panels = c.new_empty(programs * WORDS_AT_ONCE * plane_count(Factor.pair(unit)[0]), dtype=word_type)
         scaling = (rest[0], block, *rest[0].stride()) if rest else ()
         device.launch(
             source,
@@ -100,6 +100,15 @@ def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -
     device.launch(code.chain, batch_tiles * row_tiles * column_tiles, a, b, d, *sizes, *extras)
     result = FP32 if operands.promotion else unit.d_format
     return own.to(getattr(torch, f"int{result.bits}")).contiguous().view(c.shape)
+
+
+def fma(x: Tensor, y: Tensor, z: Tensor, device: Device) -> Tensor:
+    """x * y + z with one rounding, which PyTorch does not promise, for float32 tensors that broadcast."""
+    x, y, z = (t.contiguous() for t in import_extra("torch", "triton").broadcast_tensors(x, y, z))
+    result = z.new_empty(z.shape)
+    if size := result.numel():
+        device.launch(FMA_SOURCE, -(-size // WORDS_AT_ONCE), x, y, z, result, size)
+    return result
 
 
 def _distinct(x: Array | Tensor, strides: tuple[int, ...]) -> Any:

@@ -16,7 +16,13 @@ from mxemu.kernels.gpu.steps import Place, step
 from mxemu.kernels.operands import promoted_nan
 from mxemu.units.record import Unit
 
-DECODED_AT_ONCE = 1024
+WORDS_AT_ONCE = 1024
+
+FMA_SOURCE = f"""def kernel(X, Y, Z, Result, size):
+    i = tl.program_id(0).to(tl.int64) * {WORDS_AT_ONCE} + tl.arange(0, {WORDS_AT_ONCE})
+    x, y, z = tl.load(X + i, i < size), tl.load(Y + i, i < size), tl.load(Z + i, i < size)
+    tl.store(Result + i, tl.fma(x, y, z), i < size)
+"""
 
 
 class Tile(NamedTuple):
@@ -55,9 +61,9 @@ def sources(unit: Unit, tile: Tile, promoted: bool) -> Sources:
 
 def _decoder(factor: Factor, width: int) -> str:
     """Words[batch, k, line] to Panels. Ks holds the k at each place, or -1 for padding."""
-    kernel = Kernel((DECODED_AT_ONCE,))
+    kernel = Kernel((WORDS_AT_ONCE,))
     panels, ks, depth, lines, batches, words = kernel.parameters("Panels Ks depth lines batches Words")
-    index = kernel.value("tl.program_id(0)").to("int64") * DECODED_AT_ONCE + kernel.indices(0)
+    index = kernel.value("tl.program_id(0)").to("int64") * WORDS_AT_ONCE + kernel.indices(0)
     row, lane = index // width, index % width
     panel, tiles = row // depth, (lines + (width - 1)) // width
     batch, line, k = panel // tiles, panel % tiles * width + lane, (ks + row % depth).load()
