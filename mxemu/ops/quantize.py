@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -25,7 +25,8 @@ from mxemu.formats import (
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.ops.arrays import as_array, operand_words, round_to_words
 from mxemu.ops.tensors import is_tensor, like_inputs
-from mxemu.units.record import Scaling
+from mxemu.units.lookup import ArchLike, unit
+from mxemu.units.record import Scaling, Unit
 
 Block = Literal["tensor", "row"] | int | tuple[int, int] | None
 
@@ -36,6 +37,10 @@ class Scheme(NamedTuple):
     name: str
     format: Format
     scaling: Scaling | None = None
+
+    def unit_of(self, arch: ArchLike, instruction: str | None = None) -> Unit:
+        scale, block = self.scaling or (None, None)
+        return unit(arch, self.format, instruction=instruction, scale=scale, scale_block=block)
 
 
 _MX = Scaling(UE8M0, 32)
@@ -145,12 +150,16 @@ def quantize(
     )
 
 
+def scheme_name(spelling: str) -> str | None:
+    """The key in SCHEMES that a spelling stands for, if any."""
+    name = spelling.strip().lower().replace("_", "-")
+    return name if name in SCHEMES else _OTHER_NAMES.get(name)
+
+
 def scheme_named(name: FormatLike, eight_bit: tuple[Format, Format] | None = None) -> Scheme:
     """The scheme that a name or dtype means. `eight_bit` is what a chip calls fp8 and bf8."""
-    if isinstance(name, str):
-        spelling = name.strip().lower().replace("_", "-")
-        if scheme := SCHEMES.get(_OTHER_NAMES.get(spelling, spelling)):
-            return scheme
+    if isinstance(name, str) and (key := scheme_name(name)):
+        return SCHEMES[key]
     advice = f"choose from {', '.join(SCHEMES)}, or a signed format of at most 8 bits such as int8"
     try:
         fmt = format_named(name, eight_bit)
@@ -218,8 +227,8 @@ def _block_lengths(scheme: Scheme, block: Block, shape: tuple[int, ...], axis: i
             return along_axis(max(shape[axis], 1))
         case (rows, columns) if len(shape) > 1 and all(_is_integer(n) and n > 0 for n in (rows, columns)):
             return (*[1] * (len(shape) - 2), int(rows), int(columns))
-        case Integral() if _is_integer(block) and block > 0:
-            return along_axis(int(block))
+        case length if _is_integer(length) and length > 0:
+            return along_axis(int(length))
     raise InputError(
         "block is 'tensor', 'row', a length along the axis, or two lengths for a matrix's two axes, "
         f"not {block!r} for x of shape {shape}"
@@ -241,5 +250,5 @@ def _joined(blocks: Array, shape: tuple[int, ...]) -> Array:
     return blocks.reshape(padded)[tuple(map(slice, shape))]
 
 
-def _is_integer(x: object) -> bool:
+def _is_integer(x: object) -> TypeGuard[int]:
     return isinstance(x, Integral) and not isinstance(x, bool)

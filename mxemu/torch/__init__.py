@@ -4,6 +4,7 @@ from mxemu.errors import import_extra
 
 import_extra("torch", "torch")
 
+from mxemu.torch.comparison import Comparison, compare  # noqa: E402
 from mxemu.torch.emulation import Emulation, NotEmulatedWarning, emulate  # noqa: E402
 
-__all__ = ["Emulation", "NotEmulatedWarning", "emulate"]
+__all__ = ["Comparison", "Emulation", "NotEmulatedWarning", "compare", "emulate"]

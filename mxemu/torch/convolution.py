@@ -1,4 +1,4 @@
-"""Convolutions as implicit GEMMs, so that every sum of products is made by the unit.
+"""Convolutions as implicit GEMMs, on the matrix unit unless they are depthwise.
 
 In the result and the input's gradient, k runs over channels and then the kernel's positions, as in
 `torch.nn.functional.unfold`. In the weight's gradient it runs over the batch and then the positions.
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.nn.functional import pad
 
-from mxemu.torch.chip import CannotEmulate, Chip
+from mxemu.torch.chip import CannotEmulate, Chip, Kernel
 
 # Elements of unfolded input at a time.
 _PATCH_ELEMENTS = 1 << 25
@@ -27,11 +27,17 @@ class _Geometry(NamedTuple):
     padding: Sequence[int]
     dilation: Sequence[int]
     groups: int
+    depthwise: bool
 
     @classmethod
-    def of(cls, weight: Tensor, groups: int, *per_axis: Sequence[int]) -> "_Geometry":
+    def of(cls, weight: Tensor, groups: int, transposed: bool, *per_axis: Sequence[int]) -> "_Geometry":
         stride, padding, dilation = ([*x] * (weight.ndim - 2) if len(x) == 1 else x for x in per_axis)
-        return cls(weight.shape[2:], stride, padding, dilation, groups)
+        depthwise = not transposed and groups > 1 and weight.shape[1] == 1
+        return cls(weight.shape[2:], stride, padding, dilation, groups, depthwise)
+
+    @property
+    def runs_as(self) -> Kernel:
+        return Kernel.NO_MATRIX_UNIT if self.depthwise else Kernel.CONVOLUTION
 
     @property
     def reach(self) -> list[int]:
@@ -51,13 +57,18 @@ def convolution(
     groups: int,
     *backend_flags: bool,
 ) -> Tensor:
-    chip.unit_for(x, weight)
     shape = _result_shape(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
-    geometry = _Geometry.of(weight, groups, stride, padding, dilation)
+    geometry = _Geometry.of(weight, groups, transposed, stride, padding, dilation)
+    chip.unit_for(x, weight, geometry.runs_as)
+    # PyTorch's own depthwise kernels take the bias in fp32. After cuDNN or MIOpen it is added to the result.
+    channels_first = {suggest_memory_format(x), suggest_memory_format(weight)} == {torch.contiguous_format}
+    fused = geometry.depthwise and chip.vendor == "NVIDIA" and channels_first
     if transposed:
-        result = _transposed(chip, x, weight, bias, geometry, shape[2:])
+        result = _transposed(chip, x, weight, geometry, shape[2:])
     else:
-        result = _forward(chip, x, weight, bias, geometry)
+        result = _forward(chip, x, weight, geometry, bias if fused else None)
+    if bias is not None and not fused:
+        result += bias.reshape(-1, *[1] * (x.ndim - 2))
     return result.contiguous(memory_format=suggest_memory_format(x))
 
 
@@ -75,13 +86,13 @@ def convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    geometry = _Geometry.of(weight, groups, stride, padding, dilation)
+    geometry = _Geometry.of(weight, groups, transposed, stride, padding, dilation)
     of_input = of_weight = of_bias = None
     if wanted[0] and transposed:
         # Output padding can leave room for a window more than the input had positions.
-        of_input = _forward(chip, gradient, weight, None, geometry)[:, :, *map(slice, x.shape[2:])]
+        of_input = _forward(chip, gradient, weight, geometry)[:, :, *map(slice, x.shape[2:])]
     elif wanted[0]:
-        of_input = _transposed(chip, gradient, weight, None, geometry, x.shape[2:])
+        of_input = _transposed(chip, gradient, weight, geometry, x.shape[2:])
     if wanted[1]:
         source, target = (gradient, x) if transposed else (x, gradient)
         of_weight = _weight_gradient(chip, source, target, geometry).reshape(weight.shape)
@@ -125,21 +136,26 @@ def _patches(windows: Tensor, groups: int) -> Tensor:
     return moved.reshape(len(windows), groups, depth, math.prod(moved.shape[2 + axes :]))
 
 
-def _forward(chip: Chip, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
+def _forward(
+    chip: Chip, x: Tensor, weight: Tensor, geometry: _Geometry, bias: Tensor | None = None
+) -> Tensor:
     windows = _windows(x, geometry)
     filters = weight.flatten(1).unflatten(0, (geometry.groups, -1))
     bias = None if bias is None else bias.reshape(geometry.groups, -1, 1)
+
+    def product(patches: Tensor) -> Tensor:
+        if bias is None or x.ndim == 5:
+            return chip.multiply(filters, patches, x.dtype, geometry.runs_as, bias=bias)
+        # In one and two dimensions the sum starts from the bias, as if that were a first product with 1.
+        with_ones = pad(patches, (0, 0, 1, 0), value=1)
+        return chip.multiply(torch.cat([bias, filters], -1), with_ones, x.dtype, geometry.runs_as)
+
     images = max(_PATCH_ELEMENTS // max(math.prod(windows.shape[1:]), 1), 1)
-    parts = [
-        chip.multiply(filters, _patches(part, geometry.groups), x.dtype, bias=bias)
-        for part in windows.split(images)
-    ]
+    parts = [product(_patches(part, geometry.groups)) for part in windows.split(images)]
     return torch.cat(parts).reshape(len(x), len(weight), *windows.shape[2 : x.ndim])
 
 
-def _transposed(
-    chip: Chip, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry, sizes: Sequence[int]
-) -> Tensor:
+def _transposed(chip: Chip, x: Tensor, weight: Tensor, geometry: _Geometry, sizes: Sequence[int]) -> Tensor:
     """The plain convolution of x, with zeros between its entries, by the mirrored kernel."""
     lengths = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], geometry.stride, strict=True)]
     spread = x.new_zeros((*x.shape[:2], *lengths))
@@ -148,11 +164,11 @@ def _transposed(
     spread = _padded(spread, [(reach - 1 - edge, size + edge - length) for reach, edge, size, length in axes])
     mirrored = weight.flip(list(range(2, weight.ndim))).unflatten(0, (geometry.groups, -1)).transpose(1, 2)
     plain = geometry._replace(stride=[1] * len(sizes), padding=[0] * len(sizes))
-    return _forward(chip, spread, mirrored.flatten(0, 1), bias, plain)
+    return _forward(chip, spread, mirrored.flatten(0, 1), plain)
 
 
 def _weight_gradient(chip: Chip, source: Tensor, target: Tensor, geometry: _Geometry) -> Tensor:
     windows = _windows(source, geometry)[:, :, *map(slice, target.shape[2:])]
     patches = _patches(windows, geometry.groups).permute(1, 0, 3, 2).flatten(1, 2)
     rows = target.transpose(0, 1).flatten(1).unflatten(0, (geometry.groups, -1))
-    return chip.multiply(rows, patches, source.dtype)
+    return chip.multiply(rows, patches, source.dtype, geometry.runs_as)

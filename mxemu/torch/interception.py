@@ -1,27 +1,38 @@
-"""Catches operators below autograd, where the products of both passes go by."""
+"""Catches functions above autograd, and operators below it, where the products of both passes go by."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator
-from torch.overrides import TorchFunctionMode
+from torch.nn.functional import multi_head_attention_forward
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from mxemu.torch import operators
+from mxemu.torch.functions import scope_of
+from mxemu.torch.scopes import inside, remember_scope
 
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_DIFFERENTIATING = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Handler(NamedTuple):
+    function: Call
+    """Is given every function of PyTorch that Python calls."""
+    operator: Call
+    """Is given every operator that holds a product."""
 
 
 @contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
-    """Give `handler` every operator that holds a product: in this block, and in the backward pass of it."""
+    """Give `handler` the calls of this block, and of its backward pass."""
     mode = _Operators(handler)
     with _Functions(), mode:
         yield
@@ -47,7 +58,7 @@ class _Operators(TorchDispatchMode):
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(func, HigherOrderOperator):
-            return self.handler(func, args, kwargs)
+            return self.handler.operator(func, args, kwargs)
         if operators.is_composite(func) and not any(x.is_nested for x in _tensors(args)):
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -56,7 +67,7 @@ class _Operators(TorchDispatchMode):
             with self:
                 return func.redispatch(below, *args, **kwargs)
         if operators.holds_products(func):
-            return self.handler(func, args, kwargs)
+            return self.handler.operator(func, args, kwargs)
         return func(*args, **kwargs)
 
     def follow_results(self) -> None:
@@ -75,6 +86,7 @@ class _Operators(TorchDispatchMode):
                 continue
             if __name__ not in node.metadata:
                 node.metadata[__name__] = True
+                remember_scope(node)
                 hooks = _NodeHooks(self.handler)
                 node.register_prehook(hooks.enter)
                 node.register_hook(hooks.leave)
@@ -82,8 +94,9 @@ class _Operators(TorchDispatchMode):
 
 
 class _NodeHooks:
-    """Put the modes round one node of a backward pass that runs outside any context.
+    """Put the modes round one node of a backward pass, where they are not there already.
 
+    The function mode never is: `backward` is itself a function, which runs with that mode set aside.
     If the node fails, `leave` is never called, and autograd itself restores the thread's stacks of modes.
     The modes are therefore only pushed: entering them would also set flags that nothing would clear.
     """
@@ -92,14 +105,15 @@ class _NodeHooks:
         self.handler = handler
 
     def enter(self, *_: object) -> None:
+        torch._C._push_on_torch_function_stack(_Functions())
         if _innermost() is None:
-            torch._C._push_on_torch_function_stack(_Functions())
             torch._C._push_on_torch_dispatch_stack(_Operators(self.handler, owner=self))
 
     def leave(self, *_: object) -> None:
+        if isinstance(_get_current_function_mode(), _Functions):
+            torch._C._pop_torch_function_stack()
         if (mode := _innermost()) and mode.owner is self:
             torch._C._pop_torch_dispatch_stack(None)
-            torch._C._pop_torch_function_stack()
             mode.follow_results()
 
 
@@ -107,48 +121,22 @@ class _Functions(TorchFunctionMode):
     """Sees calls above autograd. Its presence also keeps transformer layers off their fused fast path."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _PLAIN_PRODUCTS if func in _FUSING else nullcontext():
-            result = func(*args, **(kwargs or {}))
-        if torch.is_grad_enabled() and (mode := _innermost()):
-            mode.follow_backward(_tensors(result))
+        mode, kwargs = _innermost(), kwargs or {}
+        if mode is None:
+            return func(*args, **kwargs)
+        if func is multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+            # It would hide its linear layers and its attention from this mode.
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        scope = scope_of(func, args, kwargs)
+        if scope or func in _DIFFERENTIATING:
+            # Earlier nodes may still be out of sight. They need their hooks now, and not this call's scope.
+            mode.follow_backward(_tensors((args, kwargs)))
+        with inside(scope):
+            result = mode.handler.function(func, args, kwargs)
+            if torch.is_grad_enabled():
+                mode.follow_backward(_tensors(result))
         return result
-
-
-class _PlainProducts:
-    """Global switches, held while any thread needs them, that make PyTorch spell out its products.
-
-    Without them, attention with dropout is widened to float32, and an LSTM is one operator of oneDNN.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._holders, self._saved = threading.Lock(), 0, (False, True)
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._holders:
-                self._saved = self._swap(True, False)
-            self._holders += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                self._swap(*self._saved)
-
-    @staticmethod
-    def _swap(narrow_attention: bool, onednn: bool) -> tuple[bool, bool]:
-        before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_mkldnn_enabled()
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(narrow_attention)
-        torch._C._set_mkldnn_enabled(onednn)
-        return before
-
-
-_PLAIN_PRODUCTS = _PlainProducts()
-_FUSING = (
-    torch.nn.functional.scaled_dot_product_attention,
-    torch.nn.functional.multi_head_attention_forward,
-    torch.lstm,
-)
 
 
 def _innermost() -> _Operators | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from mxemu.torch import attention, convolution, products
+from mxemu.torch import attention, convolution, products, scaled
 from mxemu.torch.chip import CannotEmulate, Chip
 
 _EMULATED: dict[str, Callable[..., Any]] = {
@@ -22,13 +22,20 @@ _EMULATED: dict[str, Callable[..., Any]] = {
     "baddbmm": partial(products.addmm, (3, 3)),
     "addmv": partial(products.addmm, (2, 1)),
     "addbmm": products.addbmm,
-    "_scaled_mm": products.scaled_mm,
-    "_scaled_mm_v2": products.scaled_mm_v2,
+    "_addmm_activation": products.addmm_activation,
+    "_int_mm": products.int_mm,
+    "_grouped_mm": products.grouped_mm,
+    "_scaled_mm": scaled.scaled_mm,
+    "_scaled_mm_v2": scaled.scaled_mm_v2,
+    "_scaled_grouped_mm": scaled.scaled_grouped_mm,
+    "_scaled_grouped_mm_v2": scaled.scaled_grouped_mm_v2,
     "convolution": convolution.convolution,
     "_convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
-    "_scaled_dot_product_flash_attention_for_cpu": attention.attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.attention_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.flash,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.flash_backward,
+    "_scaled_dot_product_efficient_attention": attention.efficient,
+    "_scaled_dot_product_efficient_attention_backward": attention.efficient_backward,
 }
 
 # By name, so that the operators of extensions and of later releases are caught too. Frozen TorchScript

@@ -1,25 +1,23 @@
-"""PyTorch's matrix products as calls of `gemm`. After `chip`, the arguments are the ATen operator's.
+"""PyTorch's plain matrix products. After `chip`, the arguments are the ATen operator's."""
 
-A malformed call is left to PyTorch, so that it fails with the error that its author knows.
-"""
-
+from collections.abc import Callable
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, relu
 
-from mxemu.torch.chip import CannotEmulate, Chip
+from mxemu.formats import INT8, format_named
+from mxemu.ops.tensors import is_packed_fp4
+from mxemu.torch.chip import Chip, Kernel, require
 
 Ranks = tuple[int, int]
 
-# torch.nn.functional.ScalingType's TensorWise and RowWise.
-_WHOLE_K_RECIPES = ([0], [1])
-_BLOCK = 128
-
 
 def mm(ranks: Ranks, chip: Chip, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    _require(_conform(ranks, a, b) and a.dtype == b.dtype)
-    return chip.multiply(a, b, out_dtype or a.dtype)
+    require(conform(ranks, a, b) and a.dtype == b.dtype)
+    return chip.multiply(a, b, out_dtype or a.dtype, _kernel(b))
 
 
 def addmm(
@@ -33,76 +31,95 @@ def addmm(
     beta: Any = 1,
     alpha: Any = 1,
 ) -> Tensor:
-    _require(_conform(ranks, a, b) and a.dtype == b.dtype and c.dtype in (a.dtype, out_dtype))
+    require(conform(ranks, a, b) and a.dtype == b.dtype and c.dtype in (a.dtype, out_dtype))
     shape = a.shape[:-1] + b.shape[-1:] if b.ndim > 1 else a.shape[:-1]
-    _require(
+    require(
         c.ndim <= len(shape)
         and all(n in (1, size) for n, size in zip(c.shape[::-1], shape[::-1], strict=False))
     )
-    return chip.multiply(a, b, out_dtype or a.dtype, c=c, alpha=None if alpha == 1 else alpha, beta=beta)
+    alpha = None if alpha == 1 else alpha
+    return chip.multiply(a, b, out_dtype or a.dtype, _kernel(b), c=c, alpha=alpha, beta=beta)
 
 
 def addbmm(chip: Chip, c: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """One product, whose k runs through the batch."""
-    _require(_conform((3, 3), a, b))
-    return addmm((2, 2), chip, c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+    """One `addmm` for each matrix of the batch, so the sum is rounded after each."""
+    require(conform((3, 3), a, b))
+    if not len(a):
+        a, b = a.new_empty(1, a.shape[1], 0), b.new_empty(1, 0, b.shape[2])
+    for index, (left, right) in enumerate(zip(a, b, strict=True)):
+        c = addmm((2, 2), chip, c, left, right, beta=1 if index else beta, alpha=alpha)
+    return c
 
 
-def scaled_mm(
+def addmm_activation(
+    chip: Chip, c: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1, use_gelu: bool = False
+) -> Tensor:
+    """Where c is a bias, the library applies the activation before it rounds. A GPU's GELU uses tanh."""
+    require(c.dtype == a.dtype)
+    fused = beta == 1 and c.shape == b.shape[-1:] and c.is_contiguous() and min(b.shape, default=0) > 1
+    wide = torch.promote_types(a.dtype, torch.float32) if fused else a.dtype
+    y = addmm((2, 2), chip, c, a, b, wide, beta=beta, alpha=alpha)
+    return (gelu(y, approximate="tanh") if use_gelu else relu(y)).to(a.dtype)
+
+
+def int_mm(chip: Chip, a: Tensor, b: Tensor) -> Tensor:
+    require(conform((2, 2), a, b) and a.dtype in (torch.int8, torch.uint8) and b.dtype == torch.int8)
+    result: Tensor = chip.gemm(a, b, chip.offered((format_named(a.dtype), INT8)), torch.int32)
+    return result
+
+
+def grouped_mm(
     chip: Chip,
     a: Tensor,
     b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
+    offs: Tensor | None = None,
     bias: Tensor | None = None,
-    scale_result: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
 ) -> Tensor:
-    _require(_conform((2, 2), a, b))
-    if scale_a.dtype != torch.float32 or scale_b.dtype != torch.float32:
-        raise CannotEmulate("its scales are an instruction's block scales, which mxemu.mfma takes")
-    scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_block": _scale_block(a, b, scale_a, scale_b)}
-    out = out_dtype or a.dtype
-    return chip.multiply(a, b, out, promote=not use_fast_accum, bias=bias, scale_out=scale_result, **scales)
+    require(a.dtype == b.dtype and out_dtype in (None, a.dtype) and bias is None)
+    return by_groups(a, b, offs, a.dtype, lambda left, right: chip.multiply(left, right, a.dtype))
 
 
-def scaled_mm_v2(
-    chip: Chip,
+def by_groups(
     a: Tensor,
     b: Tensor,
-    scale_a: list[Tensor],
-    recipe_a: list[int],
-    swizzle_a: list[int],
-    scale_b: list[Tensor],
-    recipe_b: list[int],
-    swizzle_b: list[int],
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    contraction_dim: list[int] | None = None,
-    use_fast_accum: bool = False,
+    offs: Tensor | None,
+    out: torch.dtype,
+    product: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    if recipe_a not in _WHOLE_K_RECIPES or recipe_b not in _WHOLE_K_RECIPES or contraction_dim:
-        raise CannotEmulate("only its tensor-wise and row-wise scales are emulated")
-    return scaled_mm(chip, a, b, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum)
+    """A grouped product, from the `product` of each group's operands in turn.
+
+    A 3-D operand has one matrix for each group. `offs` ends the groups' spans of a 2-D one: of a's rows, of
+    b's columns, or of k if both are 2-D. What no group covers is zero.
+    """
+    require({a.ndim, b.ndim} <= {2, 3} and a.shape[-1] == b.shape[-2])
+    require(offs is None if a.ndim == b.ndim == 3 else offs is not None and offs.ndim == 1)
+    require(offs is None or offs.dtype == torch.int32)
+    spans = [slice(None)] * len(a) if offs is None else list(starmap(slice, pairwise([0, *offs.tolist()])))
+    require(all(len(x) == len(spans) for x in (a, b) if x.ndim == 3))
+
+    per_byte = 2 if is_packed_fp4(a) else 1
+    stacked = (len(spans),) if a.ndim == b.ndim else ()
+    result = torch.zeros(*stacked, a.shape[-2], b.shape[-1], dtype=out, device=a.device)
+    for group, span in enumerate(spans):
+        match a.ndim, b.ndim:
+            case 2, 3:
+                result[span] = product(a[span], b[group])
+            case 3, 2:
+                result[:, span] = product(a[group], b[:, span])
+            case 2, 2:
+                k = slice(span.start // per_byte, span.stop // per_byte)
+                result[group] = product(a[:, k], b[k])
+            case _:
+                result[group] = product(a[group], b[group])
+    return result
 
 
-def _scale_block(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> tuple[int, int, int] | None:
-    """PyTorch tells its blocks of 1 x 128 and 128 x 128 from the scales' shapes."""
-    m, n = a.shape[0], b.shape[1]
-    if scale_a.ndim != 2 or scale_b.ndim != 2:
-        return None
-    if scale_a.shape in ((m, 1), (1, 1)) and scale_b.shape in ((1, n), (1, 1)):
-        return None
-    return (1 if scale_a.shape[0] == m else _BLOCK), (1 if scale_b.shape[1] == n else _BLOCK), _BLOCK
-
-
-def _conform(ranks: Ranks, a: Tensor, b: Tensor) -> bool:
+def conform(ranks: Ranks, a: Tensor, b: Tensor) -> bool:
     if (a.ndim, b.ndim) != ranks:
         return False
     return a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-min(b.ndim, 2)]
 
 
-def _require(well_formed: bool) -> None:
-    if not well_formed:
-        raise CannotEmulate("its shapes or dtypes do not agree")
+def _kernel(b: Tensor) -> Kernel:
+    return Kernel.NO_MATRIX_UNIT if b.ndim == 1 else Kernel.BLAS

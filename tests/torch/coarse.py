@@ -21,3 +21,8 @@ def normal(*shape, dtype=torch.bfloat16, grad=False):
 
 def coarse(a, b, **keywords):
     return gemm(a, b, None, COARSE, out="bf16", **keywords)
+
+
+def one_by_one(a, b, start=0.0):
+    """An fp32 sum over the last axis, in order. Products of 16-bit numbers are exact, so it needs no FMA."""
+    return sum((a.float() * b.float()).unbind(-1), start)

@@ -15,6 +15,7 @@ from tests.torch.coarse import (
     emulate,
     normal,
     nothing_passes_silently,
+    one_by_one,
     torch,
 )
 
@@ -25,16 +26,20 @@ PRODUCTS = {
     "mm": lambda a, b, c: (torch.mm(a[0], b[0]), coarse(a[0], b[0])),
     "mm out": lambda a, b, c: (torch.mm(a[0], b[0], out=c.new_empty(0)), coarse(a[0], b[0])),
     "bmm": lambda a, b, c: (torch.bmm(a, b), coarse(a, b)),
-    "mv": lambda a, b, c: (a[0] @ b[0, :, 0], coarse(a[0], b[0, :, 0])),
-    "dot": lambda a, b, c: (a[0, 0] @ b[0, :, 0], coarse(a[0, 0], b[0, :, 0])),
+    "mv": lambda a, b, c: (a[0] @ b[0, :, 0], one_by_one(a[0], b[0, :, 0]).bfloat16()),
+    "dot": lambda a, b, c: (a[0, 0] @ b[0, :, 0], one_by_one(a[0, 0], b[0, :, 0]).bfloat16()),
     "addmm": lambda a, b, c: (
         torch.addmm(c, a[0], b[0], beta=0.3, alpha=1.7),
         coarse(a[0], b[0], c=c, beta=0.3, alpha=1.7),
     ),
     "addmm_": lambda a, b, c: (c.clone().addmm_(a[0], b[0]), coarse(a[0], b[0], c=c)),
-    "addmv": lambda a, b, c: (torch.addmv(c[:, 0], a[0], b[0, :, 0]), coarse(a[0], b[0, :, 0], c=c[:, 0])),
+    "addmv": lambda a, b, c: (
+        torch.addmv(c[:, 0], a[0], b[0, :, 0]),
+        (one_by_one(a[0], b[0, :, 0]) + c[:, 0]).bfloat16(),
+    ),
     "baddbmm": lambda a, b, c: (torch.baddbmm(c * torch.nan, a, b, beta=0), coarse(a, b)),
-    "addbmm": lambda a, b, c: (torch.addbmm(c, a, b), coarse(torch.cat([*a], 1), torch.cat([*b]), c=c)),
+    "addbmm": lambda a, b, c: (torch.addbmm(c, a, b), coarse(a[1], b[1], c=coarse(a[0], b[0], c=c))),
+    "addbmm of none": lambda a, b, c: (torch.addbmm(c, a[:0], b[:0], beta=2), 2 * c),
     "matmul": lambda a, b, c: (a[:, None] @ b, coarse(a[:, None], b)),
     "linear": lambda a, b, c: (F.linear(a, b[0].T, c[0]), coarse(a, b[0], bias=c[0])),
     "einsum": lambda a, b, c: (torch.einsum("tik,tkj->tji", a, b), coarse(a, b).mT),
@@ -109,11 +114,17 @@ def test_backward_is_emulated_inside_the_context_and_after_it(inside):
 
 
 @pytest.mark.parametrize(
-    ("arch", "fast", "promote"), [("h100", False, 128), ("h100", True, None), ("mi300x", False, None)]
+    ("arch", "fast", "promote"),
+    [
+        ("h100", False, 128),
+        ("l40s", False, 128),
+        ("h100", True, None),
+        *((arch, False, None) for arch in ("b200", "rtx5090", "mi300x")),
+    ],
 )
 @pytest.mark.parametrize("row_wise", [False, True])
 def test_scaled_mm(arch, fast, promote, row_wise):
-    dtype = torch.float8_e4m3fn if arch == "h100" else torch.float8_e4m3fnuz
+    dtype = torch.float8_e4m3fnuz if arch == "mi300x" else torch.float8_e4m3fn
     a, b, bias = normal(16, 512, dtype=dtype), normal(32, 512, dtype=dtype).T, normal(32)
     scale_a, scale_b = (torch.rand(16, 1), torch.rand(1, 32)) if row_wise else torch.rand(2)
     with emulate(arch):
@@ -195,6 +206,13 @@ def test_a_malformed_call_fails_as_it_does_in_pytorch(call):
         ("h1000", {}, "unknown GPU"),
         ("mi250x", {"fmt": "tf32"}, "no instruction for tf32"),
         ("h100", {"fmt": "e4m3"}, "fmt must be"),
+        ("mi300x", {"fmt": "fp8"}, "give linear='fp8'"),
+        ("h100", {"linear": "mxfp4"}, "hopper has no instruction for e2m1"),
+        ("mi355x", {"linear": "nvfp4"}, "does not take ue4m3"),
+        ("b200", {"linear": "mxfp5"}, "unknown scheme"),
+        ("b200", {"linear": "mxfp4", "block": "row"}, "blocks of 32"),
+        ("b200", {"linear": "mxfp4", "exclude": ["lm_head"]}, "modules or weights"),
+        ("b200", {"block": "row"}, "give linear= too"),
         ("h100", {"backward_fmt": "tf32"}, "backward_fmt must be"),
         ("h100", {"plan": "promoted"}, "mxemu.Plan"),
         ("h100", {"instruction": "tcgen05.mma"}, "no instruction"),

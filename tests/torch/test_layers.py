@@ -1,5 +1,9 @@
 """Convolution, attention and recurrent layers."""
 
+import math
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 
 from mxemu import gemm
@@ -12,18 +16,40 @@ from tests.torch.coarse import (
     nn,
     normal,
     nothing_passes_silently,
+    one_by_one,
     torch,
 )
 
 pytestmark = [nothing_passes_silently, pytest.mark.usefixtures("seeded")]
 
+SDPBackend, sdpa_kernel = nn.attention.SDPBackend, nn.attention.sdpa_kernel
 
-def test_convolution_equals_gemm_on_the_unfolded_input():
+
+def test_convolution_is_gemm_on_the_unfolded_input_and_then_the_bias():
     x, w, bias = normal(2, 5, 9, 8), normal(4, 5, 3, 2), normal(4)
     with emulate(COARSE):
         y = F.conv2d(x, w, bias, stride=2, padding=1)
     patches = F.unfold(x, (3, 2), stride=2, padding=1)
-    assert_bitwise(y.flatten(2), coarse(w.flatten(1), patches, bias=bias[:, None]))
+    assert_bitwise(y.flatten(2), coarse(w.flatten(1), patches) + bias[:, None])
+
+
+@pytest.mark.parametrize(
+    ("arch", "layout", "from_bias"),
+    [
+        (COARSE, torch.contiguous_format, True),
+        (COARSE, torch.channels_last, False),
+        ("mi250x", torch.contiguous_format, False),
+    ],
+)
+def test_depthwise_convolution_uses_no_matrix_unit(arch, layout, from_bias):
+    x, w, bias = normal(2, 4, 9, 8), normal(4, 1, 3, 3), normal(4)
+    # Beside this bias, only a sum that starts from it loses the small products.
+    x[0, 0, 0, 2], w[0, 0, 0, 2], bias[0] = 2**10, -(2**10), 2**20
+    with emulate(arch):
+        y = F.conv2d(x.contiguous(memory_format=layout), w, bias, groups=4)
+    patches = F.unfold(x, 3).unflatten(1, (4, 9)).mT
+    expected = one_by_one(patches, w.reshape(4, 1, 9), bias[:, None].float() * from_bias).bfloat16()
+    assert_bitwise(y.flatten(2), expected if from_bias else expected + bias[:, None])
 
 
 def outputs_and_gradients(function, inputs):
@@ -42,6 +68,7 @@ def outputs_and_gradients(function, inputs):
         {"stride": 2, "padding": 1, "groups": 2},
         {"stride": 3, "dilation": 2, "padding": 5},
         {"dilation": 2},
+        {"groups": 4, "stride": 2},
     ],
     ids=str,
 )
@@ -50,8 +77,8 @@ def test_convolution_and_its_gradients_are_exact_on_small_integers(axes, transpo
     kernel = (3, 2, 2)[:axes]
     shapes = (
         (2, 4, *(9, 8, 7)[:axes]),
-        (4, 6 // groups, *kernel) if transposed else (6, 4 // groups, *kernel),
-        (6,),
+        (4, 12 // groups, *kernel) if transposed else (12, 4 // groups, *kernel),
+        (12,),
     )
     inputs = [torch.randint(-3, 4, shape).float() for shape in shapes]
     options = options | {"output_padding": 1} if transposed and options else options
@@ -68,7 +95,15 @@ def test_attention_is_two_products_around_an_fp32_softmax():
     with emulate(COARSE):
         y = F.scaled_dot_product_attention(q, k, v)
     scores = gemm(q, k.mT, None, COARSE, alpha=0.25)
-    assert_bitwise(y, coarse((scores - scores.logsumexp(-1, keepdim=True)).exp().bfloat16(), v))
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    assert_bitwise(y, (gemm(weights.bfloat16(), v, None, COARSE) / weights.sum(-1, keepdim=True)).bfloat16())
+
+
+def test_attention_over_many_keys_survives_a_chip_that_flushes():
+    # Each normalised weight, 2^-15, would be a subnormal fp16.
+    q, k, v = (torch.full((1, 1, n, 8), x).half() for n, x in ((1, 0), (32768, 1), (32768, 3)))
+    with emulate("mi250x"):
+        assert F.scaled_dot_product_attention(q, k, v).tolist() == [[[[3] * 8]]]
 
 
 MASK = torch.arange(42).reshape(6, 7) % 4 * torch.arange(6)[:, None] > 0  # its first row attends to nothing
@@ -90,11 +125,45 @@ def test_attention_and_its_gradients_mean_what_pytorchs_do(key_heads, options):
     assert run.emulated.total() == 2
 
 
-def test_attention_with_dropout_stays_in_16_bits():
-    with emulate("h100") as run:
-        F.scaled_dot_product_attention(*(normal(2, 3, 20, 16) for _ in range(3)), dropout_p=0.5)
-    assert run.emulated == {"bmm": 2}
-    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+@pytest.mark.parametrize("case", ["dropout", "narrow values", "learnt bias", "math", "three axes"])
+def test_scores_are_never_rounded_to_16_bits(case):
+    # The scores are 513 and 512, which bf16 cannot tell apart.
+    q = torch.tensor([[[[512, 1, 0, 0]]]]).bfloat16()
+    k = torch.tensor([[[[1, 1, 0, 0], [1, 0, 0, 0]]]]).bfloat16()
+    v = torch.eye(2, 2 if case == "narrow values" else 4)[None, None].bfloat16().requires_grad_()
+    options = {
+        "dropout": {"dropout_p": 1e-9},
+        "learnt bias": {"attn_mask": q.new_zeros(1, 2).requires_grad_()},
+    }
+    inputs = [x[0] if case == "three axes" else x for x in (q, k, v)]
+    with emulate("h100"), sdpa_kernel(SDPBackend.MATH) if case == "math" else nullcontext():
+        y = F.scaled_dot_product_attention(*inputs, scale=1, **options.get(case, {}))
+    y.sum().backward()
+    first = torch.tensor(1 / (1 + math.exp(-1))).bfloat16()
+    assert y.flatten()[0] == v.grad.flatten()[0] == first
+
+
+@pytest.mark.parametrize("mask", [None, MASK, "learnt"], ids=["causal", "masked", "learnt"])
+def test_dropout_takes_the_same_weights_in_both_passes(mask):
+    # With one-hot values the output is the weights themselves, and so shows which were kept.
+    inputs = [torch.randn(2, 4, 6, 8), torch.randn(2, 2, 7, 8), torch.eye(7).expand(2, 2, 7, 7)]
+    inputs += [torch.randn(4, 1, 7)] if isinstance(mask, str) else []
+
+    def attend(q, k, v, mask=mask, **options):
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=True, **options
+        )
+
+    with emulate("h100", fmt="torch") as run:
+        actual = outputs_and_gradients(partial(attend, dropout_p=0.25), inputs)
+    kept, possible = actual[0] != 0, attend(*inputs) != 0
+
+    def by_hand(q, k, v, *mask):
+        return (attend(q, k, inputs[2], *mask) * kept / 0.75) @ v.repeat_interleave(2, 1)
+
+    torch.testing.assert_close(actual, outputs_and_gradients(by_hand, inputs))
+    assert 0.65 < kept.sum() / possible.sum() < 0.85
+    assert run.emulated.total() == 2
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -1,0 +1,155 @@
+"""PyTorch's precision flags, and autocast."""
+
+import math
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from mxemu import Plan, gemm
+from mxemu.testing import assert_bitwise
+from tests.torch.coarse import F, NotEmulatedWarning, emulate, nn, normal, nothing_passes_silently, torch
+
+pytestmark = [nothing_passes_silently, pytest.mark.usefixtures("seeded")]
+
+autocast = pytest.importorskip("mxemu.torch.autocast")
+MATMUL = torch.backends.cuda.matmul
+# tf32 cannot hold it, and both vendors' roundings give 1.
+FINE = 1 + 2**-12
+
+
+@pytest.fixture
+def set_flag():
+    """monkeypatch cannot restore PyTorch's flags, which are no attributes of their own."""
+    with ExitStack() as stack:
+
+        def change(flags, name, value):
+            stack.callback(setattr, flags, name, getattr(flags, name))
+            setattr(flags, name, value)
+
+        yield change
+
+
+def test_vector_products_use_no_tensor_core():
+    # As measured on an A40: the first product is in tf32, and the dot product is not.
+    z = torch.tensor([0, 3.14])
+    with emulate("a40", fmt="tf32"):
+        assert f"{z @ torch.eye(2) @ z:.4f}" == "9.8616"
+        assert (torch.eye(2) @ z)[1] == torch.addmv(z * 0, torch.eye(2), z)[1] == z[1]
+
+
+@pytest.mark.parametrize("fmt", [None, "torch"])
+@pytest.mark.parametrize(
+    ("arch", "allowed", "total"), [("a100", True, 2048), ("a100", False, 2050), ("mi300x", True, 2050)]
+)
+def test_fp16_accumulation_is_cublas_alone(set_flag, arch, allowed, total, fmt):
+    set_flag(MATMUL, "allow_fp16_accumulation", allowed)
+    a, b = torch.zeros(1, 48).half(), torch.ones(48, 1).half()
+    a[0, ::16] = torch.tensor([2048, 1, 1])
+    with emulate(arch, fmt=fmt):
+        assert a @ b == a[None] @ b[None] == F.linear(a, b.T, b[0] * 0) == total
+        assert F.conv1d(a[None], b.T[None]) == 2050
+
+
+def test_fp16_accumulation_narrows_alpha(set_flag):
+    set_flag(MATMUL, "allow_fp16_accumulation", True)
+    one = torch.ones(1, 1).half()
+    with emulate("a100"):
+        assert torch.addmm(one, one, one, alpha=FINE, beta=-1) == 0
+
+
+def keeps_fp32():
+    """Whether a matmul, a convolution, a recurrent layer and attention do, forward and backward."""
+    x, layer = torch.full((1, 1, 1, 1), FINE, requires_grad=True), nn.RNN(1, 1, 1, "relu", bias=False)
+    nn.init.ones_(layer.weight_ih_l0)
+    one = torch.ones_like(x)
+    calls = {
+        "matmul": lambda: x @ one,
+        "conv": lambda: F.conv2d(x, one),
+        "rnn": lambda: layer(x[0])[0],
+        "attention": lambda: F.scaled_dot_product_attention(one, one, x),
+    }
+    kept = []
+    for name, call in calls.items():
+        y = call()
+        (gradient,) = torch.autograd.grad(y, x, torch.full_like(y, FINE))
+        assert y.item() == gradient.item()
+        kept += [name] * (y.item() == FINE)
+    return kept
+
+
+@pytest.mark.parametrize(
+    ("arch", "matmul", "conv", "kept"),
+    [
+        ("h100", "none", "tf32", ["matmul", "attention"]),
+        ("h100", "tf32", "ieee", ["conv", "attention"]),
+        ("mi300x", "tf32", "tf32", ["conv", "attention"]),
+        ("v100", "tf32", "tf32", ["matmul", "conv", "rnn", "attention"]),
+        ("rdna3", "tf32", "tf32", ["matmul", "conv", "rnn", "attention"]),
+    ],
+)
+def test_fmt_torch_follows_the_tf32_flags(set_flag, arch, matmul, conv, kept):
+    set_flag(MATMUL, "fp32_precision", matmul)
+    set_flag(torch.backends.cudnn.conv, "fp32_precision", conv)
+    with emulate(arch, fmt="torch"):
+        assert keeps_fp32() == kept
+
+
+@pytest.mark.parametrize(
+    ("arch", "options", "gradient"),
+    [
+        ("mi250x", {}, 1 + 7 / 1024),
+        ("mi250x", {"backward_fmt": "bf16"}, 1),
+        ("mi250x", {"fmt": "torch"}, 1),
+        ("mi250x", {"fmt": "torch", "backward_fmt": "fp16"}, 1 + 7 / 1024),
+        ("mi300x", {"fmt": "torch"}, 1 + 7 / 1024),
+    ],
+)
+def test_the_alternate_backward_path_truncates(arch, options, gradient):
+    # The nearest bf16 would be 1 + 8/1024.
+    x, w = torch.ones(1, 1).half().requires_grad_(), torch.tensor([[1 + 7 / 1024]]).half()
+    with emulate(arch, **options):
+        y = x @ w
+    y.backward()
+    assert (y, x.grad) == (w, gradient)
+
+
+@pytest.mark.parametrize("arch", ["rdna3", "rdna4", "avx512-bf16", "ieee"])
+def test_the_other_architectures(arch):
+    a, b, plan = normal(3, 130), normal(130, 4), Plan(splits=2)
+    with emulate(arch, plan=plan):
+        product = a @ b
+    assert_bitwise(product, gemm(a, b, "bf16", arch, plan=plan, out="bf16"))
+
+
+def test_autocast_gives_cudas_dtypes():
+    x, wide = normal(4, 8), torch.randn(4, 8)
+    with emulate("h100"), torch.autocast("cpu", torch.bfloat16):
+        widened = x.softmax(-1), nn.LayerNorm(8)(x), x.sum(), x**2, 1 / x, F.normalize(x), x.norm()
+        lowered = wide.mv(wide[0]), F.linear(wide, wide), x.relu(), x.clone().exp_()
+        assert x.double().exp().dtype == torch.float64 and x.long().sum().dtype == torch.int64
+        assert torch.scatter_add(wide, 0, torch.zeros(4, 8).long(), x).dtype == torch.float32
+    assert {y.dtype for y in widened} == {torch.float32} and {y.dtype for y in lowered} == {torch.bfloat16}
+    assert_bitwise(widened[0], x.float().softmax(-1))
+
+
+def test_the_autocast_lists_cover_pytorchs_own():
+    header = Path(torch.__file__).with_name("include") / "ATen/autocast_mode.h"
+    macros = dict(re.findall(r"#define AT_FORALL_(\w+)\(_\)((?:.*\\\n)+.*)", header.read_text()))
+    names = {macro: set(re.findall(r"_\((\w+)", body)) for macro, body in macros.items()}
+    wide = {name for name in names["FP32"] | names["FP32_SET_OPT_DTYPE"] if "upsample" not in name}
+    assert wide - autocast.TO_FLOAT32 == {"nll_loss2d"}  # which Python reaches by nll_loss
+    assert names["PROMOTE"] == autocast.TO_WIDEST
+    assert names["LOWER_PRECISION_FP"] > autocast.TO_LOWER_PRECISION
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+def test_cuda_autocast_on_cpu_tensors_is_warned_about():
+    x = torch.full((2, 2), math.pi)
+    with (
+        pytest.warns(NotEmulatedWarning, match=r"autocast\('cpu'\)"),
+        emulate("h100"),
+        torch.autocast("cuda"),
+    ):
+        x @ x
