@@ -12,6 +12,7 @@ from command_cost import HEADINGS, cost_of
 from PIL import Image
 
 RUNS = {name: name for name in ("accumulation", "multiword", "solver", "stencil", "llm")}
+RUNS["perplexity"] = "llm --perplexity"
 RUNS["readme"] = "accumulation --arch mi250x,mi300x,a100,h100,b200 --distribution positive"
 
 

@@ -1,28 +1,29 @@
 """`mxemu study`."""
 
-import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from mxemu.cli.names import listed
-from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
+from mxemu.cli.output import json_option, note, plain, print_json, print_table, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
 from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
 from mxemu.studies.folder import FIGURE, REPORT, RESULTS, SETTINGS
 from mxemu.studies.llm import Llm
 from mxemu.studies.multiword import LENGTHS, PAPER_ARCHS, PAPER_FMTS, PAPER_SETTINGS, Multiword
+from mxemu.studies.perplexity import CHARACTERS_PER_TOKEN, Perplexity, default_text, is_quantised, read_text
 from mxemu.studies.pretrained import locate
 from mxemu.studies.report import shown
 from mxemu.studies.run import run_study
 from mxemu.studies.solver import Solver
 from mxemu.studies.stencil import STENCILS, Stencil
 from mxemu.studies.study import Study
-from mxemu.studies.targets import choose_targets
+from mxemu.studies.targets import choose_targets, format_label
 
 Decorator = Callable[[Callable[..., None]], Any]
 
@@ -163,14 +164,34 @@ def stencil(**options: Any) -> None:
 
 @_study_command(Llm)
 @click.option("--model", default=Llm.model, metavar="NAME", help="A Hugging Face name, or a local folder.")
-@click.option("--text", default=Llm.text, show_default=False, help="To run, continue and train on.")
+@click.option("--text", help="To run, continue and train on, or to measure perplexity on.")
+@click.option("--text-file", metavar="FILE", help="The text, from a UTF-8 file.")
 @_count_option("--new-tokens", 1, 10**6, Llm.new_tokens, "Tokens to generate greedily.")
 @_count_option("--steps", 0, 10**6, Llm.steps, "Training steps.")
 @click.option("--learning-rate", default=Llm.learning_rate, help="Of plain gradient descent.")
-def llm(model: str, **options: Any) -> None:
-    """A language model's layers, logits, greedy text and loss (needs the torch extra)."""
+@click.option("--perplexity", is_flag=True, help="Measure perplexity instead. A quantised format implies it.")
+@_count_option("--tokens", 1, 10**7, Perplexity.tokens, "The most tokens on which to measure perplexity.")
+def llm(model: str, text: str | None, text_file: str | None, perplexity: bool, **options: Any) -> None:
+    """A language model's layers, greedy text, loss or perplexity (needs the torch extra).
+
+    --perplexity also takes fp8, bf8, int8, mxfp8, mxfp8-e5m2, mxfp6-e2m3, mxfp6-e3m2, mxfp4 and nvfp4. By
+    default it runs bf16, fp8, mxfp8, mxfp4 and nvfp4 on each of H100, B200, MI300X and MI355X that has them.
+    """
+    if text_file is not None:
+        if text is not None:
+            raise click.UsageError("give --text or --text-file, not both")
+        text = read_text(text_file)
+    perplexity |= any(is_quantised(format_label(fmt)) for fmt in options["fmts"])
+    for unused in ("new_tokens", "steps", "learning_rate") if perplexity else ("tokens",):
+        del options[unused]
+        if click.get_current_context().get_parameter_source(unused) is not ParameterSource.DEFAULT:
+            note(f"--{unused.replace('_', '-')} has no effect {'on' if perplexity else 'but on'} perplexity")
     name, revision = locate(model)
-    _run(Llm, model=name, revision=revision, **options)
+    if perplexity:
+        text = (default_text() if text is None else text)[: CHARACTERS_PER_TOKEN * (options["tokens"] + 1)]
+        _run(Perplexity, model=name, revision=revision, text=text, **options)
+    else:
+        _run(Llm, model=name, revision=revision, text=Llm.text if text is None else text, **options)
 
 
 def _run(
@@ -190,16 +211,14 @@ def _run(
     if not output:
         raise click.BadParameter("the folder's name is empty", param_hint="'-o' / '--output'")
     defaults = defaults or (kind.default_archs, kind.default_fmts)
-    targets, skipped = choose_targets(archs, fmts, instruction, *defaults)
+    targets, skipped = choose_targets(archs, fmts, instruction, *defaults, schemes=kind is Perplexity)
     for reason in skipped:
-        _note(f"Skipped: {reason}")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _note(f"Warning: {message}")
-        study = kind(targets=tuple(targets), **settings)
-        with progress_bar(kind.name) as advance:
-            outcome = run_study(
-                study, output, scheduler=scheduler, workers=workers, force=force, progress=advance
-            )
+        note(f"Skipped: {reason}")
+    study = kind(targets=tuple(targets), **settings)
+    with progress_bar(kind.name) as advance:
+        outcome = run_study(
+            study, output, scheduler=scheduler, workers=workers, force=force, progress=advance
+        )
 
     caption, table = study.summary(outcome.rows)
     files = {Path(name).stem: str(Path(output, name)) for name in (RESULTS, SETTINGS, FIGURE, REPORT)}
@@ -208,11 +227,7 @@ def _run(
         print_json({"study": kind.name, **counts, "files": files, "caption": caption, "summary": table})
         return
     click.echo(plain(caption))
-    numbers = [name for name, value in table[0].items() if not isinstance(value, str)]
+    numbers = [name for name in table[0] if not all(isinstance(row[name], str) for row in table)]
     print_table(list(table[0]), [list(map(shown, row.values())) for row in table], right=numbers)
     earlier = f", {outcome.resumed} of them from an earlier run" if outcome.resumed else ""
     click.echo(plain(f"\nPoints: {outcome.points}{earlier}. Report: {files['report']}"))
-
-
-def _note(text: str) -> None:
-    click.echo(plain(text), err=True)

@@ -2,19 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from threading import Lock
 from typing import Any
 
 import mxemu
 from mxemu.errors import InputError, import_extra
-from mxemu.studies.pretrained import load_config, load_model, load_tokenizer
+from mxemu.studies.pretrained import checked_tokens, load_config, load_tokenizer, loaded
 from mxemu.studies.study import Panel, Row, Study, labels, where
 from mxemu.studies.targets import Target
-from mxemu.tasks import single_threaded
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "tf32": "float32"}
-# Loading a model is not safe in two threads at once, and one model can fill the memory.
-_ONE_MODEL = Lock()
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "tf32": "float32"}
 
 
 def divergence(
@@ -82,8 +78,10 @@ class Llm(Study[tuple[str, Target]]):
 
     def __post_init__(self) -> None:
         for fmt in self.fmts:
-            if fmt not in _DTYPES:
-                raise InputError(f"the llm study runs in {', '.join(_DTYPES)}, not {fmt}")
+            if fmt not in DTYPES:
+                raise InputError(
+                    f"the llm study runs in {', '.join(DTYPES)} or a quantised format, not {fmt}"
+                )
             if len(self.targets_in(fmt)) < 2:
                 raise InputError(
                     f"the llm study needs two architectures that have {fmt}, as in --arch h100,mi300x"
@@ -93,21 +91,13 @@ class Llm(Study[tuple[str, Target]]):
         self._check_text()
 
     def _check_text(self) -> None:
-        config, tokens = load_config(self.model), self._tokens(load_tokenizer(self.model))
-        if len(tokens) < 2 or max(tokens) >= config.vocab_size:
-            raise InputError(
-                f"the text must give at least 2 tokens, all known to the model, and gives {tokens[:5]}; "
-                f"check the text, and that {self.model} has its own tokenizer"
-            )
+        config, tokens = load_config(self.model), checked_tokens(self.model, self.text)
         limit = getattr(config, "max_position_embeddings", None)
         if limit and len(tokens) + self.new_tokens > limit:
             raise InputError(
                 f"{len(tokens)} tokens of text and {self.new_tokens} new ones exceed the model's {limit} "
                 "positions; shorten --text or lower --new-tokens"
             )
-
-    def _tokens(self, tokenizer: Any) -> list[int]:
-        return list(tokenizer(self.text.encode(errors="replace").decode())["input_ids"])
 
     def points(self) -> list[tuple[str, Target]]:
         others = [target for fmt in self.fmts for target in self.targets_in(fmt)[1:]]
@@ -121,10 +111,8 @@ class Llm(Study[tuple[str, Target]]):
         task, target = point
         first = self.targets_in(target.fmt)[0]
         torch = import_extra("torch", "torch")
-        # Pinned again, since a worker's first task has only now loaded torch.
-        with _ONE_MODEL, single_threaded(), torch.no_grad():
-            model, tokenizer = load_model(self.model, _DTYPES[target.fmt]), load_tokenizer(self.model)
-            tokens = torch.tensor([self._tokens(tokenizer)])
+        with loaded(self.model, DTYPES[target.fmt]) as model:
+            tokens = torch.tensor([checked_tokens(self.model, self.text)])
             if task == "train":
                 losses = training_losses(model, tokens, target.unit, self.steps, self.learning_rate)
                 return _rows(target, "", "loss", losses, start=0)
@@ -134,6 +122,7 @@ class Llm(Study[tuple[str, Target]]):
                     target, first.arch, "logits", logits
                 )
             ours, theirs = (greedy_tokens(model, tokens, t.unit, self.new_tokens) for t in (target, first))
+        tokenizer = load_tokenizer(self.model)
         differing = list(accumulate(int(x != y) for x, y in zip(ours, theirs, strict=True)))
         return [
             row | {"token": tokenizer.decode([x]), "against_token": tokenizer.decode([y])}
@@ -165,7 +154,14 @@ class Llm(Study[tuple[str, Target]]):
             {"fmt": fmt, "arch": arch, **_headlines(where(rows, arch=arch, fmt=fmt))}
             for arch, fmt, _ in self.targets
         ]
-        return f"{self.model}, against the first architecture, with {self.new_tokens} new tokens:", table
+        inferred = [
+            f"{fmt} on {arch}" for arch, fmt, unit in self.targets if unit.evidence.kind == "inferred"
+        ]
+        caveat = f" (only inferred: {', '.join(inferred)})" if inferred else ""
+        return (
+            f"{self.model}, against the first architecture, with {self.new_tokens} new tokens{caveat}:",
+            table,
+        )
 
 
 def _headlines(rows: list[Row]) -> Row:

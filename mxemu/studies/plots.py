@@ -33,6 +33,8 @@ LOOKS = {
     "cdna2": Look("#f07818", "^"),
     "cdna3": Look("#c81e32", "o"),
     "cdna4": Look("#ee82c3", "<"),
+    "rdna3": Look("#a0522d", "d"),
+    "rdna4": Look("#7a1030", "H"),
     "volta": Look("#8fc43c", "P"),
     "turing": Look("#6b7a28", "p"),
     "ampere": Look("#14854b", "D"),
@@ -79,10 +81,14 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
             axes = figure.add_subplot(*place, sharey=first.get(panel.y_label))
             first.setdefault(panel.y_label, axes)
             values = [r[other.y] for other in row if other.y_label == panel.y_label for r in other.rows]
+            if panel.x_scale == "names":
+                _draw_by_name(axes, panel, looks)
+                continue
             _set_scales(axes, panel, np.array(values, float))
             _draw_panel(axes, panel, looks, dashes)
     figure.suptitle(title, fontsize=14)
-    figure.supxlabel(_NOTE, fontsize=9, color="#555555")
+    if any(panel.x_scale != "names" for panel in panels):
+        figure.supxlabel(_NOTE, fontsize=9, color="#555555")
     _add_legend(figure, looks, dashes)
     return figure
 
@@ -112,6 +118,24 @@ def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[s
         axes.add_collection(lines, autolim=False)
     axes.set_title(printable(panel.title), parse_math=False)
     axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+
+
+def _draw_by_name(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
+    """A group of bars for each name, each with its value."""
+    names = list(dict.fromkeys(row[panel.x] for row in panel.rows))
+    width = 0.8 / len(looks)
+    for place, name in enumerate(names):
+        rows = [row for row in panel.rows if row[panel.x] == name]
+        bars = axes.bar(
+            place + width * (np.arange(len(rows)) - (len(rows) - 1) / 2),
+            np.nan_to_num([row[panel.y] for row in rows], posinf=0),
+            width,
+            color=[looks[row["arch"]].colour for row in rows],
+        )
+        axes.bar_label(bars, [f"{row[panel.y]:.3g}" for row in rows], padding=2, rotation=90, fontsize=8)
+    axes.set_xticks(range(len(names)), names)
+    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label, axisbelow=True, ymargin=0.15)
+    axes.grid(False, axis="x")
 
 
 def _curves(panel: Panel, archs: list[str]) -> dict[tuple[str, str], tuple[Array, Array]]:

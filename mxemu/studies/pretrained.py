@@ -5,11 +5,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from mxemu.errors import InputError, import_extra
+from mxemu.tasks import single_threaded
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model")
+# Loading a model is not safe in two threads at once, and one model can fill the memory.
+_ONE_MODEL = Lock()
 
 
 @contextmanager
@@ -55,14 +59,33 @@ def load_tokenizer(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
-def load_model(name: str, dtype: str) -> Any:
+def checked_tokens(name: str, text: str) -> list[int]:
+    tokens = list(load_tokenizer(name)(text.encode(errors="replace").decode())["input_ids"])
+    if len(tokens) < 2 or max(tokens) >= load_config(name).vocab_size:
+        raise InputError(
+            f"the text must give at least 2 tokens, all known to the model, and gives {tokens[:5]}; "
+            f"check the text, and that {name} has its own tokenizer"
+        )
+    return tokens
+
+
+@contextmanager
+def loaded(name: str, dtype: str) -> Iterator[Any]:
+    """The model, for one task at a time, with gradients off."""
+    torch = import_extra("torch", "torch")
+    # Pinned again, since a worker's first task has only now loaded torch.
+    with _ONE_MODEL, single_threaded(), torch.no_grad():
+        yield _load_model(name, dtype)
+
+
+def _load_model(name: str, dtype: str) -> Any:
     """The model with dropout off, attention as two plain matrix products, and no rules for generating."""
     with _loading(name) as transformers:
-        model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
         # Its own could penalise repeats or stop early, and greedy text is to depend on the logits alone.
         model.generation_config = transformers.GenerationConfig()
-    if missing := sorted(loaded["missing_keys"]):
+    if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} has no weights for {missing[0]}, which would be random in every run")
     return model.eval()

@@ -26,6 +26,7 @@ class Panel:
     x_label: str
     y_label: str
     x_scale: str = "log"
+    """log, linear, or names for a column of text, which gets bars."""
     y_scale: str = "log"
     """linear, log, or symlog for values of both signs."""
     variant: Callable[[Row], str] = lambda row: ""

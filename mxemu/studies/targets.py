@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mxemu.errors import InputError
 from mxemu.formats import format_named
+from mxemu.ops.quantize import SCHEMES, scheme_name
 from mxemu.units.lookup import chip_or_unit, unit
 from mxemu.units.record import Unit
 
@@ -30,24 +31,31 @@ def choose_targets(
     instruction: str | None,
     default_archs: Sequence[str],
     default_fmts: Sequence[str],
+    *,
+    schemes: bool = False,
 ) -> tuple[list[Target], list[str]]:
-    """The targets, and why any pair that the user named is left out. Each name must find some partner."""
+    """The targets, and why any GPU or pair that the user named is left out. Each format must find some GPU.
+
+    With `schemes`, a format may also be one with block scales, such as mxfp4.
+    """
     chips = dict(map(_labelled, archs or default_archs))
-    asked = list(dict.fromkeys(map(_format_label, fmts)))
+    asked = list(dict.fromkeys(map(format_label, fmts)))
     own = [_own_format(chip) for chip in chips.values() if isinstance(chip, Unit)]
     targets, missing = [], {}
     for fmt in asked or dict.fromkeys(own or default_fmts):
         for name, chip in chips.items():
             try:
-                targets.append(Target(name, fmt, _plain_unit(chip, fmt, instruction)))
+                targets.append(Target(name, fmt, _unit_for(chip, fmt, instruction, schemes)))
             except InputError as error:
                 missing[name, fmt] = str(error)
 
-    used_archs, used_fmts = {target.arch for target in targets}, {target.fmt for target in targets}
-    for (name, fmt), reason in missing.items():
-        if not targets or (archs and name not in used_archs) or (asked and fmt not in used_fmts):
+    used_fmts = {target.fmt for target in targets}
+    for (_, fmt), reason in missing.items():
+        if not targets or (asked and fmt not in used_fmts):
             raise InputError(reason)
-    return targets, list(missing.values()) if archs and asked else []
+    used_archs = {target.arch for target in targets}
+    named = [why for (name, _), why in missing.items() if archs and (asked or name not in used_archs)]
+    return targets, named
 
 
 def _labelled(name: str) -> tuple[str, str | Unit]:
@@ -55,9 +63,9 @@ def _labelled(name: str) -> tuple[str, str | Unit]:
     return (name, found) if isinstance(found, Unit) else (found.name, found.name)
 
 
-def _format_label(name: str) -> str:
+def format_label(name: str) -> str:
     spelling = name.strip().lower()
-    return spelling if spelling in ("fp8", "bf8") else format_named(name).name
+    return spelling if spelling in ("fp8", "bf8") else scheme_name(name) or format_named(name).name
 
 
 def _own_format(given: Unit) -> str:
@@ -65,7 +73,14 @@ def _own_format(given: Unit) -> str:
     return {"e4m3": "fp8", "e5m2": "bf8"}.get(name.removesuffix("fnuz"), name)
 
 
-def _plain_unit(chip: str | Unit, fmt: str, instruction: str | None) -> Unit:
+def _unit_for(chip: str | Unit, fmt: str, instruction: str | None, schemes: bool) -> Unit:
+    if scheme := SCHEMES.get(fmt):
+        if not schemes:
+            raise InputError(f"{fmt} has block scales, which only the llm study uses")
+        try:
+            return scheme.unit_of(chip, instruction)
+        except InputError as error:
+            raise InputError(f"no {fmt}: {error}") from error
     chosen = unit(chip, fmt, instruction=instruction)
     if chosen.scaling:
         raise InputError(f"the studies use no block scales, which {chosen} needs")

@@ -69,6 +69,12 @@ def test_a_missing_pair_is_skipped_with_a_note(study, folder):
     assert all(target[2].startswith("wmma") for target in units_in(folder))
 
 
+def test_a_gpu_with_none_of_the_formats_is_skipped_too(study, folder):
+    result = study(SMALL, "--arch", "v100,h100", "--fmt", "bf16")
+    assert "Skipped: volta has no instruction for bf16" in result.stderr
+    assert [target[:2] for target in units_in(folder)] == [("hopper", "bf16")]
+
+
 def test_a_unit_file_brings_its_own_format(study, folder, tmp_path):
     mxemu.unit("mi300x", "fp8").save(tmp_path / "mine.json")
     study(SMALL, "--arch", tmp_path / "mine.json", "--arch", "h100")
@@ -82,7 +88,7 @@ def test_a_unit_file_brings_its_own_format(study, folder, tmp_path):
         ("solver --arch h1000", "unknown GPU 'h1000'"),
         ("solver --arch gone.json", "gone.json: No such file"),
         ("solver --fmt fp17", "unknown format"),
-        ("solver --arch v100,h100 --fmt bf16", "volta has no instruction for bf16"),
+        ("solver --arch v100,t4 --fmt bf16", "volta has no instruction for bf16"),
         ("solver --arch mi300x --fmt e4m3", "e4m3fnuz"),
         ("solver --size 16", "smaller --block"),
         ("solver --seed -1", "not in the range"),

@@ -9,6 +9,7 @@ import pytest
 import mxemu
 from mxemu.errors import InputError
 from mxemu.studies.llm import Llm
+from mxemu.studies.perplexity import Perplexity
 from mxemu.studies.pretrained import locate
 
 torch = pytest.importorskip("torch")
@@ -94,6 +95,37 @@ def test_training_follows_plain_pytorch_to_the_formats_precision(llm, tiny, cell
             )
 
 
+def test_perplexity_in_every_format_on_the_chips_that_have_it(study, tiny, cell, folder, figures):
+    text = " ".join(WORDS[1:80])
+    result = study("llm --perplexity --tokens 40 --json --model", tiny, "--text", text)
+    summary = json.loads(result.stdout)["summary"]
+    chips = {fmt: [row["arch"] for row in summary if row["fmt"] == fmt] for fmt in Perplexity.default_fmts}
+    everywhere, mx = ["hopper", "blackwell", "cdna3", "cdna4"], ["blackwell", "cdna4"]
+    assert chips == {"bf16": everywhere, "fp8": everywhere, "mxfp8": mx, "mxfp4": mx, "nvfp4": ["blackwell"]}
+    assert (folder / "figure.png").stat().st_size
+
+    # The model has 32 positions, so the last 8 tokens are predicted in a window of their own.
+    model, tokens = load(tiny, torch.bfloat16), torch.arange(1, 42)
+    for fmt, options in ("bf16", {}), ("mxfp4", {"linear": "mxfp4", "exclude": [model.lm_head]}):
+        with mxemu.torch.emulate("mi355x", **options), torch.no_grad():
+            logits = torch.cat([model(tokens[None, :32]).logits[0], model(tokens[None, 32:40]).logits[0]])
+        likelihoods = logits.double().softmax(-1)[range(40), tokens[1:]]
+        expected = float(likelihoods.prod() ** (-1 / 40))
+        assert cell("value", arch="cdna4", fmt=fmt, measure="perplexity") == pytest.approx(expected, 1e-5)
+
+
+def test_a_quantised_format_asks_for_perplexity_of_a_text_file(study, tiny, tmp_path):
+    path, arguments = tmp_path / "text.txt", ("llm --arch b200 --fmt MXFP6_E2M3 --model", tiny, "--text-file")
+    path.write_bytes(TEXT.replace(" ", "\r\n").encode("utf-8-sig"))
+    from_file = study(*arguments, path).stdout.splitlines()[:4]
+    typed = study(*arguments[:2], "--text", TEXT, "--steps", 1, "--force")
+    assert from_file == typed.stdout.splitlines()[:4] and "on 11 tokens" in typed.stdout
+    assert "--steps has no effect" in typed.stderr
+    path.write_bytes(TEXT.encode("utf-16"))
+    assert "text.txt: byte 0 is not UTF-8" in study(*arguments, path, status=2).stderr
+    assert "only the llm study" in study("stencil --fmt mxfp4", status=2).stderr
+
+
 def test_a_cluster_changes_nothing(llm, folder, tmp_path, scheduler, figures):
     llm()
     llm("--scheduler", scheduler, output=tmp_path / "dask")
@@ -125,7 +157,10 @@ def test_changed_weights_are_another_setting(llm, tiny, tmp_path):
     ("arguments", "message"),
     [
         (("--arch", "h100,sm_90"), "needs two architectures"),
-        (("--fmt", "fp8"), "not fp8"),
+        (("--fmt", "fp64"), "not fp64"),
+        (("--fmt", "fp8,fp64"), "not fp64"),
+        (("--fmt", "mxfp4", "--arch", "h100,mi300x"), "no mxfp4: hopper has no instruction"),
+        (("--text-file", "a.txt"), "not both"),
         (("--text", ""), "at least 2 tokens"),
         (("--new-tokens", 21), "exceed the model's 32 positions"),
         (("--learning-rate", "nan"), "learning rate"),
