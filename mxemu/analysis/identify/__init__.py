@@ -30,7 +30,8 @@ from mxemu.ops.gemm import is_scaled
 from mxemu.ops.gemm.problem import Problem, problem_of
 from mxemu.ops.shapes import refuse_oversized
 from mxemu.units.lookup import ArchLike, is_capability
-from mxemu.units.plan import MAX_SPLITS, Plan, checked_plan
+from mxemu.units.plan import Plan, checked_plan
+from mxemu.units.plan.fields import MAX_SPLITS
 
 __all__ = ["Identification", "Match", "identify"]
 

@@ -15,8 +15,9 @@ from mxemu.kernels.operands import spans
 from mxemu.ops.gemm.chains import Multiply, Words, add_up, check_schedule, run_chains
 from mxemu.ops.gemm.job import runnable
 from mxemu.ops.gemm.problem import Problem
-from mxemu.units.plan import Plan, lanes_for, schedule_of, variant_at
+from mxemu.units.plan import Plan
 from mxemu.units.plan.blocks import Place
+from mxemu.units.plan.building import lanes_for, schedule_of, variant_at
 from mxemu.units.plan.schedule import Schedule, chains_in
 from mxemu.units.record import Unit
 

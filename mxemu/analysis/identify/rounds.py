@@ -13,7 +13,8 @@ from mxemu.formats import BF16, FP16, Array, Format
 from mxemu.ops.gemm.chains import check_schedule
 from mxemu.ops.gemm.job import regions_of, runnable
 from mxemu.ops.gemm.problem import Problem, working_format
-from mxemu.units.plan import Plan, lanes_for
+from mxemu.units.plan import Plan
+from mxemu.units.plan.building import lanes_for
 from mxemu.units.plan.instructions import FMA, lane_runs, sibling
 from mxemu.units.plan.schedule import Lanes
 from mxemu.units.record import Unit

@@ -5,8 +5,9 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from mxemu.units.plan import Plan, Variant, schedule_of
+from mxemu.units.plan import Plan
 from mxemu.units.plan.blocks import StreamK
+from mxemu.units.plan.building import Variant, schedule_of
 from mxemu.units.plan.presets import CUTLASS
 from mxemu.units.plan.schedule import Chain, Lanes, Schedule
 

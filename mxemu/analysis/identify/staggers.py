@@ -14,8 +14,9 @@ from mxemu.analysis.identify.search import Search
 from mxemu.analysis.identify.space import DEEP_TILES, Choice, distinct
 from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.units.plan import Plan, lanes_for
+from mxemu.units.plan import Plan
 from mxemu.units.plan.blocks import AXES, Stagger
+from mxemu.units.plan.building import lanes_for
 
 BAND = 16
 """A block's size is a multiple of this."""

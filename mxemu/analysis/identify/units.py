@@ -10,7 +10,7 @@ from mxemu.ops.gemm.chains import Words
 from mxemu.ops.gemm.problem import Problem
 from mxemu.units.architectures import ARCHITECTURES, Architecture
 from mxemu.units.lookup import ArchLike, chip_or_unit, format_pair
-from mxemu.units.plan import ROUNDINGS
+from mxemu.units.plan.fields import ROUNDINGS
 from mxemu.units.record import Unit
 
 

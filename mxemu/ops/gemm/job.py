@@ -13,8 +13,9 @@ from mxemu.ops.gemm.chains import Multiply, Words, accumulate, check_schedule
 from mxemu.ops.gemm.epilogue import Epilogue
 from mxemu.ops.gemm.problem import Problem
 from mxemu.ops.shapes import refuse_oversized
-from mxemu.units.plan import Plan, lanes_for, schedule_of, unit_for, variant_at
+from mxemu.units.plan import Plan
 from mxemu.units.plan.blocks import Place
+from mxemu.units.plan.building import lanes_for, schedule_of, unit_for, variant_at
 from mxemu.units.plan.schedule import Chain, Schedule
 from mxemu.units.record import Unit
 

@@ -4,6 +4,20 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from mxemu.errors import InputError
+
+
+def completed(
+    source: str, read: dict[str, Any], left_open: dict[str, str], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The fields that were read and those that were given, which must settle all that was left open."""
+    if missing := [f"{name} ({reason})" for name, reason in left_open.items() if name not in given]:
+        raise InputError(
+            f"{source} leaves open: {'; '.join(missing)}. Give the missing fields, "
+            "or let mxemu.identify find the plan from a GPU's output"
+        )
+    return read | dict(given)
+
 
 class Preset(NamedTuple):
     fields: Mapping[str, Any]
