@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
+from mxemu.cli import probe_here, probe_library
 from mxemu.cli.names import arch_or_unit
 from mxemu.cli.output import force_option, json_option, plain, print_json, progress_bar
 from mxemu.cli.probe_names import Names
@@ -21,21 +23,46 @@ from mxemu.probes.protocol import describe
 from mxemu.probes.runner import EmulatedRunner, Runner, RunnerError
 from mxemu.probes.vectors import as_cases, targeted
 from mxemu.results.captures import compact, full
-from mxemu.results.captures.report import find_captures
+from mxemu.results.captures.finding import find_captures
+from mxemu.results.captures.library import LibraryCapture
+from mxemu.results.captures.record import Capture
 from mxemu.tasks import open_executor
 from mxemu.units.record import Unit
 
-_FORMAT_OPTIONS = {"fmt", "acc", "k", "scale", "scale_block"}
-_SUITE_OPTIONS = {"cases", "seed"}
-_READING_OPTIONS = {"timeout", "scheduler", "workers"}
+DEFAULT_FOLDER = Path("probed")
+
+# The options that do something in each mode.
+_UNIT = {"arch", "instruction", "fmt", "acc", "k", "scale", "scale_block"}
+_SUITE = {"cases", "seed"}
+_REPORT = {"scheduler", "workers", "details"}
+_MODES = {"here", "library", "read", "no_kit"}
+_OPTIONS = {
+    "--here": {
+        "here",
+        "every_unit",
+        "compiler",
+        "emulator",
+        "timeout",
+        "workers",
+        "details",
+        *_UNIT,
+        *_SUITE,
+    },
+    "--library": {"library", "emulate", "fmt", "seed"},
+    "--read": {"read", "answers", "arch", "instruction", *_REPORT},
+    "--runner": {"runner", "timeout", *_UNIT, *_SUITE, *_REPORT},
+    "--emulate": {"emulate", *_UNIT, *_SUITE, *_REPORT},
+    "a kit": {*_UNIT, *_SUITE},
+    "vectors alone": {"no_kit", *_UNIT},
+}
 
 
 @click.command("probe")
 @click.argument("answers", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--here", is_flag=True, help="Probe this machine's GPU or CPU, and leave an archive to send.")
+@click.option("--library", is_flag=True, help="Record PyTorch's GEMMs on this machine's GPU.")
 @click.option("--arch", metavar="GPU|FILE", help="The GPU or unit file to probe, or to compare answers with.")
-@click.option(
-    "--fmt", metavar="FORMAT[,FORMAT]", help="The format of a and b.  [default: every unit of --arch]"
-)
+@click.option("--fmt", metavar="FORMAT[,FORMAT]", help="The format of a and b, to choose one unit.")
 @click.option("--acc", metavar="FORMAT[,FORMAT]", help="The format of c and d.  [default: fp32]")
 @click.option("--instruction", metavar="NAME", help="The instruction, if not the GPU's default.")
 @click.option(
@@ -43,8 +70,11 @@ _READING_OPTIONS = {"timeout", "scheduler", "workers"}
 )
 @click.option("--scale", metavar="FORMAT", help="Block scales: ue8m0 or ue4m3.")
 @click.option("--scale-block", type=int, metavar="16|32", help="How many k share a scale.")
+@click.option("--all", "every_unit", is_flag=True, help="With --here: every unit, not only the defaults.")
+@click.option("--compiler", metavar="COMMAND", help="With --here: the compiler, if not the one on the PATH.")
+@click.option("--emulator", metavar="COMMAND", help="With --here: run the kit under this, as model output.")
 @click.option("--no-kit", is_flag=True, help="Write the vectors without GPU code.")
-@click.option("--read", is_flag=True, help="Report on ANSWERS: captures, or folders that hold them.")
+@click.option("--read", is_flag=True, help="Report on ANSWERS: captures, folders or archives.")
 @click.option("--runner", metavar="COMMAND", help="Capture this command's answers, and report on them.")
 @click.option("--emulate", metavar="GPU|FILE", help="The same with an emulated unit; marked as model output.")
 @click.option(
@@ -56,83 +86,102 @@ _READING_OPTIONS = {"timeout", "scheduler", "workers"}
 )
 @scheduler_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FOLDER", help="Where to write.")
+@click.option("--details", is_flag=True, help="Show the features and mismatches of every capture.")
 @force_option
 @json_option
-def command(
-    answers: tuple[Path, ...],
-    no_kit: bool,
-    read: bool,
-    runner: str | None,
-    emulate: str | None,
-    cases: int,
-    seed: int,
-    timeout: float,
-    scheduler: str | None,
-    workers: int | None,
-    output: Path | None,
-    force: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    """Write test vectors and a GPU kit, or read a device's answers.
+def command(output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
+    """Measure a device's matrix unit, or read what was measured.
 
     \b
-    mxemu probe --arch mi300x --fmt bf16 -o kit    vectors and a kit for one unit
-    mxemu probe --arch h100 -o kit                 the same for every unit of a GPU
-    mxemu probe --fmt e4m3,e5m2 --k 32 -o vectors  vectors for a runner of your own
-    mxemu probe --read kit -o results              features, mismatches and compact captures
-    mxemu probe --runner ./mine --fmt fp16 -o out  capture and read; give it again to resume
+    mxemu probe --here                             this machine; again to resume
+    mxemu probe --library                          PyTorch's GEMMs on this GPU
+    mxemu probe --arch mi300x --fmt bf16 -o kit    a kit for one unit
+    mxemu probe --arch sm_121 -o kit               for every unit of a chip
+    mxemu probe --read kit -o results              features and mismatches
+    mxemu probe --fmt e4m3,e5m2 --k 32 -o vectors  for a runner of your own
+    mxemu probe --runner ./mine --fmt fp16 -o out  capture that, and read it
 
     The exit status is 0 for success, 1 if answers differ from the model, and 2 for bad usage, an
     unreadable file or a runner that fails.
     """
-    names = Names(**options)
-    _check_usage(read, runner, emulate)
-    if output is None and not read:
+    mode = _checked_mode()
+    options = {name: value for name, value in given.items() if name in _OPTIONS[mode] - _UNIT - _MODES}
+    names = Names(**{name: given[name] for name in _UNIT})
+    options["as_json"] = as_json
+    if mode == "--here":
+        raise SystemExit(probe_here.run(names, output or DEFAULT_FOLDER, force=force, **options))
+    if mode == "--library":
+        return probe_library.record(output or DEFAULT_FOLDER, fmt=names.fmt, force=force, **options)
+    if mode == "--read":
+        with nullcontext() if output is None else locked(output):
+            captures, libraries = find_captures(options.pop("answers"))
+            model = None if names.arch is None else arch_or_unit(names.arch)
+            return _report(captures, libraries, model, names.instruction, output, force=force, **options)
+    if output is None:
         raise click.UsageError("give -o, the folder to write")
-    with nullcontext() if output is None else locked(output):
-        model: str | Unit | None
-        if read or output is None:
-            found, model = find_captures(answers), None if names.arch is None else arch_or_unit(names.arch)
-        elif runner is None and emulate is None:
-            return _write_folder(names, output, no_kit, {"cases": cases, "seed": seed}, force, as_json)
-        else:
-            device = (
-                Runner(runner, timeout=timeout)
-                if runner is not None
-                else EmulatedRunner(names.unit(emulate or ""))
-            )
-            model = None if names.arch is None else names.unit(names.arch)
-            known = device.unit if isinstance(device, EmulatedRunner) else model
-            signature = Signature.of(known) if known else names.signature()
-            found = [_capture(device, signature, output, cases, seed, force)]
-            force = True  # The compact form follows the capture that it was made from.
-        with open_executor(scheduler, workers=workers) as executor:
-            settings: dict[str, Any] = {"executor": executor, "force": force, "as_json": as_json}
-            agrees = report_on(found, model, names.instruction, output, **settings)
-    raise SystemExit(0 if agrees else 1)
+    with locked(output):
+        if mode in ("--runner", "--emulate"):
+            return _ask(names, output, force=force, **options)
+        return _write_folder(names, output, with_kit=mode == "a kit", force=force, **options)
 
 
-def _check_usage(read: bool, runner: str | None, emulate: str | None) -> None:
+def _checked_mode() -> str:
     """Refuse an option that would do nothing."""
     context = click.get_current_context()
     given = {name for name in context.params if context.get_parameter_source(name) != ParameterSource.DEFAULT}
-    if read + (runner is not None) + (emulate is not None) > 1:
-        raise click.UsageError("give only one of --read, --runner and --emulate")
-    if read != bool(context.params["answers"]):
+    modes = [f"--{name}" for name in ("here", "library", "read", "runner", "emulate") if name in given]
+    if len(modes) > 1 and modes != ["--library", "--emulate"]:
+        raise click.UsageError(f"give only one of {' and '.join(modes)}")
+    if context.params["read"] != bool(context.params["answers"]):
         raise click.UsageError("--read and the files or folders to read go together")
-    if read:
-        mode, idle = "--read", {*_FORMAT_OPTIONS, *_SUITE_OPTIONS, "no_kit", "timeout"}
-    elif runner is not None:
-        mode, idle = "--runner", {"no_kit"}
-    elif emulate is not None:
-        mode, idle = "--emulate", {"no_kit", "timeout"}
-    elif "arch" in given and "no_kit" not in given:
-        mode, idle = "a kit", _READING_OPTIONS
-    else:
-        mode, idle = "vectors alone", _SUITE_OPTIONS | _READING_OPTIONS
-    if unused := sorted(given & idle):
-        raise click.UsageError(f"--{unused[0].replace('_', '-')} does not go with {mode}")
+    mode = modes[0] if modes else "a kit" if "arch" in given and "no_kit" not in given else "vectors alone"
+    for option in context.command.params:
+        if option.name in given - _OPTIONS[mode] - {"answers", "output", "force", "as_json"}:
+            raise click.UsageError(f"{option.opts[0]} does not go with {mode}")
+    return mode
+
+
+def _ask(
+    names: Names,
+    folder: Path,
+    *,
+    cases: int,
+    seed: int,
+    force: bool,
+    runner: str | None = None,
+    timeout: float = 0,
+    emulate: str = "",
+    **options: Any,
+) -> None:
+    device = Runner(runner, timeout=timeout) if runner is not None else EmulatedRunner(names.unit(emulate))
+    model = None if names.arch is None else names.unit(names.arch)
+    known = device.unit if isinstance(device, EmulatedRunner) else model
+    capture = _capture(
+        device, Signature.of(known) if known else names.signature(), folder, cases, seed, force
+    )
+    # The compact form follows the capture that it was made from, so it is overwritten.
+    _report([capture], [], model, names.instruction, folder, force=True, **options)
+
+
+def _report(
+    captures: Sequence[Capture],
+    libraries: Sequence[LibraryCapture],
+    model: str | Unit | None,
+    instruction: str | None,
+    folder: Path | None,
+    *,
+    scheduler: str | None,
+    workers: int | None,
+    force: bool,
+    **shown: bool,
+) -> None:
+    with open_executor(scheduler, workers=workers) as executor:
+        reports = report_on(captures, model, instruction, folder, executor=executor, force=force, **shown)
+    schedules = [probe_library.read(library, model, **shown) for library in libraries]
+    if shown["as_json"]:
+        print_json({"captures": reports, "libraries": schedules})
+    agrees = not any(each["mismatches"] for each in reports) and all(each["ok"] for each in schedules)
+    raise SystemExit(0 if agrees else 1)
 
 
 class _Folder(NamedTuple):
@@ -143,9 +192,9 @@ class _Folder(NamedTuple):
 
 
 def _write_folder(
-    names: Names, path: Path, no_kit: bool, suite: dict[str, int], force: bool, as_json: bool
+    names: Names, path: Path, *, with_kit: bool, force: bool, as_json: bool, **suite: int
 ) -> None:
-    if names.arch is None or no_kit:
+    if names.arch is None or not with_kit:
         folder = _vectors_folder(names, path)
     else:
         try:

@@ -1,21 +1,27 @@
 """What `mxemu probe` shows of a device's answers."""
 
+import shutil
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
+from typing import Any
 
 import click
 
-from mxemu.cli.output import plain, print_json, print_table, progress_bar
+from mxemu.cli.output import plain, print_table, progress_bar
 from mxemu.errors import InputError
 from mxemu.files import refuse_overwrite
-from mxemu.probes.protocol import describe
+from mxemu.probes.protocol import RunnerLabels, describe
 from mxemu.results.captures import compact
 from mxemu.results.captures.check import model_for
+from mxemu.results.captures.finding import stem
 from mxemu.results.captures.record import Capture
-from mxemu.results.captures.report import Report, report, stem
+from mxemu.results.captures.report import Report, report
 from mxemu.units.record import Unit
+
+MODEL_OUTPUT = "These answers are model output, and no evidence about any hardware."
 
 _EXAMPLES_SHOWN = 3
 
@@ -28,27 +34,31 @@ def report_on(
     *,
     executor: Executor,
     force: bool,
+    details: bool,
     as_json: bool,
-) -> bool:
-    """Print each capture's report, write its compact form, and return whether the models agree."""
+) -> list[dict[str, Any]]:
+    """Write each capture's compact form, print the reports unless JSON is wanted, and return them."""
     models = [model_for(capture, arch, instruction) for capture in captures]
     targets = [None] * len(captures) if folder is None else _compact_paths(captures, folder, force)
-    reports, entries = [], []
+    reports = []
     for capture, model, target in zip(captures, models, targets, strict=True):
         with progress_bar(f"Checking {stem(capture)}") as advance:
-            found = report(capture, model, executor=executor, progress=advance)
+            reports.append(report(capture, model, executor=executor, progress=advance))
         if target:
-            compact.write_compact(target, capture, model, found.tally)
-        if not as_json:
-            _print_report(found, target)
-        reports.append(found)
-        entries.append({**found.to_dict(), "compact": target and str(target)})
-    if as_json:
-        print_json({"captures": entries})
-    elif len(reports) > 1:
-        rows = [(stem(each.capture), f"{each.capture.count:,}", _mismatches(each)) for each in reports]
-        print_table(("capture", "cases", "mismatches"), rows, right=("cases", "mismatches"))
-    return not any(each.mismatches for each in reports)
+            compact.write_compact(target, capture, model, reports[-1].tally)
+    if not as_json:
+        if len(reports) > 1:
+            _print_summary(reports)
+        for found in reports if details or len(reports) == 1 else ():
+            _print_report(found)
+        if folder and reports:
+            click.echo(
+                plain(f"Wrote {targets[0] if len(reports) == 1 else f'{len(reports)} files to {folder}'}.")
+            )
+    return [
+        {**found.to_dict(), "compact": target and str(target)}
+        for found, target in zip(reports, targets, strict=True)
+    ]
 
 
 def _compact_paths(captures: Sequence[Capture], folder: Path, force: bool) -> list[Path]:
@@ -60,36 +70,60 @@ def _compact_paths(captures: Sequence[Capture], folder: Path, force: bool) -> li
     return paths
 
 
-def _mismatches(found: Report) -> str:
-    return (
-        "no model"
-        if found.model is None
-        else f"{'' if found.tally.exact else 'at least '}{found.mismatches:,}"
+def mismatch_count(found: Report) -> str:
+    if found.model is None:
+        return "no model"
+    return f"{'' if found.tally.exact else 'at least '}{found.mismatches:,}"
+
+
+def device_line(labels: RunnerLabels) -> str:
+    return " ".join(", ".join(filter(None, labels[1:])).split()) or "an unnamed device"
+
+
+def print_prose(text: str) -> None:
+    """On a terminal, lines break between words."""
+    width = shutil.get_terminal_size((1000, 24)).columns
+    lines = plain(text).split("\n")
+    click.echo(
+        "\n".join(
+            textwrap.fill(line, width, break_on_hyphens=False, break_long_words=False) for line in lines
+        )
     )
 
 
-def _print_report(found: Report, written: Path | None) -> None:
-    capture, said = found.capture, found.capture.labels
-    click.echo(plain(f"{capture.path}: {describe(capture.signature)}"))
-    device = ", ".join(filter(None, said[1:])) or "an unnamed device"
-    click.echo(plain(" ".join(device.split())))
-    if said.origin != "hardware":
-        click.echo("These answers are model output, and no evidence about any hardware.")
-    if found.interrupted:
-        click.echo("The capture was interrupted. Its whole chunks are read.")
-    click.echo()
-    _print_features(found)
+def _remarks(found: Report) -> list[str]:
+    remarks = [MODEL_OUTPUT] * (found.capture.labels.origin != "hardware")
+    remarks += ["A capture was interrupted. Its whole chunks are read."] * found.interrupted
+    return remarks + [f"Note: {found.caveat}."] * bool(found.caveat)
+
+
+def _print_summary(reports: Sequence[Report]) -> None:
+    rows = [
+        (stem(each.capture), f"{each.capture.count:,}", mismatch_count(each), each.capture.labels.origin)
+        for each in reports
+    ]
+    print_table(("capture", "cases", "mismatches", "origin"), rows, right=("cases", "mismatches"))
+    remarks = dict.fromkeys(text for found in reports for text in _remarks(found) if text != MODEL_OUTPUT)
+    print_prose("\n".join(["", *remarks, "--details shows each one's features and first mismatches."]))
+
+
+def _print_report(found: Report) -> None:
+    capture = found.capture
     asked = f"{capture.vectors.size:,} vectors and {capture.suite_size:,} random cases"
     if found.model is None:
-        click.echo(f"\n{asked}. No model is known for this device; `mxemu refine` derives one.")
+        verdict = f"{asked}. No model is known for this device; `mxemu refine` derives one."
     else:
-        click.echo(plain(f"\n{asked} against {found.model}: {_mismatches(found)} mismatches."))
+        verdict = f"{asked} against {found.model}: {mismatch_count(found)} mismatches."
+    heading = f"{capture.path}: {describe(capture.signature)}", device_line(capture.labels)
+    print_prose("\n".join([*heading, verdict, *_remarks(found)]))
+    print_details(found)
+    click.echo()
+
+
+def print_details(found: Report) -> None:
     for example in found.tally.examples[:_EXAMPLES_SHOWN]:
         click.echo(f"  {example['where']}: the device gave {example['device']}, the model {example['model']}")
-    click.echo(plain(f"Wrote {written}.\n") if written else "")
-
-
-def _print_features(found: Report) -> None:
+    click.echo()
     rows = {name: row for name, row in found.features.items() if row.text != "no vector"}
     expected = {name: row.text for name, row in found.model_features.items() if row != found.features[name]}
     if expected:

@@ -9,7 +9,7 @@ import pytest
 
 import mxemu
 from mxemu.files import locked
-from mxemu.probes import protocol
+from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.vectors import as_cases, targeted
 from tests.probes.command import probe
@@ -108,6 +108,16 @@ def test_a_plain_answer_to_the_vectors_is_read():
     probe("--read out --arch mi100", status=1)
 
 
+@pytest.mark.parametrize(("compiler", "warned"), [("nvcc 12.6.85", True), ("nvcc 12.10.1", False)])
+def test_an_old_compilers_fp8_is_not_blamed_on_the_model(compiler, warned):
+    lowered = mxemu.unit("h100", "e4m3", instruction="mma.sync.m16n8k16")
+    cases = suites.suite_cases(Signature.of(lowered), 0, 0, 5)
+    labels = protocol.RunnerLabels("model", "", "sm_90", lowered.instruction, "", compiler)
+    Path("a.request").write_bytes(protocol.request_bytes(Signature.of(lowered), cases))
+    protocol.write_answer("a.answer", labels, cases, emulate(lowered, cases, path="general"))
+    assert ("your own kernels differ" in probe("--read a.answer").stdout) == warned
+
+
 def test_an_interrupted_capture_is_read_and_said_to_be_one():
     probe(EMULATE)
     with open("out/k4-fp16-fp32.capture", "ab") as stream:
@@ -128,13 +138,18 @@ def test_compact_captures_are_overwritten_only_with_force():
     [
         ("", "give -o"),
         ("-o out", "give --arch"),
-        ("--arch h1000 -o out", "near: H100"),
+        ("--arch h1000 -o out", "unknown GPU"),
+        ("--arch sm_61 -o out", "no kit for sm_61"),
+        ("--arch h100 --fmt int8 -o out", "multiplies integers"),
+        ("--emulate a100 --fmt fp16 --instruction sparse -o out", "is sparse"),
+        ("--fmt int8 -o out", "none for integers"),
+        ("--arch arm-bf16 --fmt fp16 -o out", "has one unit"),
         ("--arch mi300x --fmt e4m3 -o out", "e4m3fnuz"),
         ("--arch v100 --fmt fp16 --k 8 -o out", "has k = 4, not 8"),
         ("--arch v100 --fmt fp16 --cases -1 -o out", "the number of cases must be"),
         ("--arch v100 --fmt fp16 -o file", "a folder is needed"),
         ("--fmt fp16 --k 0 -o out", "from 1 to 4096"),
-        ("--fmt fp16 --acc bf16 -o out", "the accumulator"),
+        ("--fmt fp16 --acc e4m3 -o out", "the accumulator"),
         ("--fmt e2m1 --scale fp16 -o out", "scales are ue8m0 or ue4m3"),
         ("--fmt fp16 --seed 1 -o out", "--seed does not go with vectors alone"),
         ("--read", "go together"),

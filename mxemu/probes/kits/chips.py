@@ -1,7 +1,7 @@
 """Which chips have a kit, what builds it, and which layout each of their instructions has."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from mxemu.errors import InputError
@@ -11,7 +11,7 @@ from mxemu.probes.kits import cpu, cuda, hip, layouts
 from mxemu.probes.kits.layouts import Layout
 from mxemu.probes.kits.recipes import Recipe
 from mxemu.probes.kits.toolchains import Toolchain
-from mxemu.units.architectures import ARCHITECTURES, architecture_named
+from mxemu.units.architectures import ARCHITECTURES, architecture_named, instruction_of
 from mxemu.units.record import Shape, Unit
 
 ARM = "arm-bf16"
@@ -30,7 +30,8 @@ class Chip:
     toolchain: Toolchain
     targets: tuple[str, ...]
     needs: str
-    layout_of: Callable[[Unit], Layout | None]
+    layouts: Mapping[str, Layout]
+    """By the family in the vendor's table. Other instructions have no kit."""
     relatives: str = ""
     """A pattern for the targets outside the catalogue that have the same instructions."""
     catalogued: bool = True
@@ -43,12 +44,12 @@ class Chip:
     @property
     def recipes(self) -> list[Recipe]:
         """For given formats, the vendor's default comes first."""
-        if self.arch == ARM:
+        if self.arch == ARM:  # no model is catalogued
             return [Recipe(ARM, "bfmmla", Signature(BF16, BF16, 4), Shape(2, 2, 4), 1, layouts.ARM)]
         return [
             Recipe(self.name, unit.instruction, Signature.of(unit), unit.shape, unit.blocks, layout, model)
             for unit in ARCHITECTURES[self.arch].units
-            if is_probed(unit) and (layout := self.layout_of(unit))
+            if is_probed(unit) and (layout := self._layout(unit))
             for model in [unit if self.catalogued else None]
         ]
 
@@ -70,63 +71,54 @@ class Chip:
                 return recipe._replace(model=unit if self.catalogued else None)
         raise NoKitError(f"there is no kit for {str(unit)!r}")
 
+    def _layout(self, unit: Unit) -> Layout | None:
+        row = instruction_of(unit)
+        layout = self.layouts.get(row.family) if row else None
+        return layouts.MMA_QUAD_PAIRS if layout is layouts.MMA and unit.blocks == 4 else layout
 
-_NVIDIA: Mapping[tuple[str, int], Layout] = {
-    # By instruction and number of blocks.
-    **{(f"mma.sync.m16n8k{k}", 1): layouts.MMA for k in (4, 8, 16, 32, 64)},
-    ("mma.sync.m8n8k4", 1): layouts.MMA,
-    ("mma.sync.m8n8k4", 4): layouts.MMA_QUAD_PAIRS,
-    ("wmma", 1): layouts.WMMA,
-    ("wgmma", 1): layouts.WGMMA,
-    ("tcgen05.mma", 1): layouts.TCGEN05,
-    ("tcgen05.mma.k32", 1): layouts.TCGEN05,
+
+_NVIDIA = {
+    "mma.sync": layouts.MMA,
+    "wmma": layouts.WMMA,
+    "wgmma": layouts.WGMMA,
+    "tcgen05.mma": layouts.TCGEN05,
 }
-_CDNA: Mapping[Shape, Layout] = {Shape(16, 16, 128): layouts.F8F6F4, Shape(32, 32, 64): layouts.F8F6F4}
-
-
-def _nvidia(unit: Unit) -> Layout | None:
-    return _NVIDIA.get((unit.instruction, unit.blocks))
-
-
-def _cdna(unit: Unit) -> Layout:
-    return _CDNA.get(unit.shape, layouts.MFMA)
-
-
+_CDNA = {"mfma": layouts.MFMA, "mfma.f8f6f4": layouts.F8F6F4}
 _RDNA3_TARGETS = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")
 
 # The first chip whose pattern fits a target is its relative. Any later NVIDIA chip runs Ampere's PTX.
 CHIPS = {
     chip.arch: chip
     for chip in (
-        Chip("cdna1", hip.HIP, ("gfx908",), "ROCm", _cdna),
-        Chip("cdna2", hip.HIP, ("gfx90a",), "ROCm", _cdna),
-        Chip("cdna3", hip.HIP, ("gfx942",), "ROCm 6 or later", _cdna, r"gfx94\w"),
-        Chip("cdna4", hip.HIP, ("gfx950",), "ROCm 7 or later", _cdna, r"gfx95\w"),
-        Chip("rdna3", hip.HIP, _RDNA3_TARGETS, "ROCm 6 or later", lambda _: layouts.RDNA3, r"gfx11[05]\w"),
+        Chip("cdna1", hip.HIP, ("gfx908",), "ROCm", _CDNA),
+        Chip("cdna2", hip.HIP, ("gfx90a",), "ROCm", _CDNA),
+        Chip("cdna3", hip.HIP, ("gfx942",), "ROCm 6 or later", _CDNA, r"gfx94\w"),
+        Chip("cdna4", hip.HIP, ("gfx950",), "ROCm 7 or later", _CDNA, r"gfx95\w"),
+        Chip("rdna3", hip.HIP, _RDNA3_TARGETS, "ROCm 6 or later", {"v_wmma": layouts.RDNA3}, r"gfx11[05]\w"),
         Chip(
             "rdna4",
             hip.HIP,
             ("gfx1200", "gfx1201"),
             "ROCm 6.4 or later",
-            lambda _: layouts.RDNA4,
+            {"v_wmma": layouts.RDNA4},
             r"gfx120\w",
         ),
-        Chip("volta", cuda.CUDA, ("sm_70",), "CUDA 12 (CUDA 13 does not build for Volta)", _nvidia, "sm_72"),
-        Chip("turing", cuda.CUDA, ("sm_75",), "CUDA 12 or later", _nvidia),
-        Chip("ada", cuda.CUDA, ("sm_89",), "CUDA 12 or later", _nvidia),
-        Chip("hopper", cuda.CUDA, ("sm_90a",), "CUDA 12 or later", _nvidia),
-        Chip("blackwell", cuda.CUDA, ("sm_100a",), "CUDA 12.8 or later", _nvidia, r"sm_1[01]\d[af]?"),
-        Chip("rtx-blackwell", cuda.CUDA, ("sm_120a",), "CUDA 12.8 or later", _nvidia, r"sm_12\d[af]?"),
+        Chip("volta", cuda.CUDA, ("sm_70",), "CUDA 12 (CUDA 13 does not build for Volta)", _NVIDIA, "sm_72"),
+        Chip("turing", cuda.CUDA, ("sm_75",), "CUDA 12 or later", _NVIDIA),
+        Chip("ada", cuda.CUDA, ("sm_89",), "CUDA 12 or later", _NVIDIA),
+        Chip("hopper", cuda.CUDA, ("sm_90a",), "CUDA 12 or later", _NVIDIA),
+        Chip("blackwell", cuda.CUDA, ("sm_100a",), "CUDA 12.8 or later", _NVIDIA, r"sm_1[01]\d[af]?"),
+        Chip("rtx-blackwell", cuda.CUDA, ("sm_120a",), "CUDA 12.8 or later", _NVIDIA, r"sm_12\d[af]?"),
         Chip(
             "ampere",
             cuda.CUDA,
             ("sm_80", "sm_86", "sm_87"),
             "CUDA 12 or later",
-            _nvidia,
+            _NVIDIA,
             r"sm_([89]|[1-9]\d)\d[af]?",
         ),
-        Chip(X86, cpu.CPU, (X86,), "g++ 10 or later", lambda _: layouts.X86),
-        Chip(ARM, cpu.CPU, (ARM,), "g++ 10 or later", lambda _: layouts.ARM),
+        Chip(X86, cpu.CPU, (X86,), "g++ 10 or later", {"vdpbf16ps": layouts.X86}),
+        Chip(ARM, cpu.CPU, (ARM,), "g++ 10 or later", {}),
     )
 }
 

@@ -4,37 +4,33 @@ from mxemu.probes.kits import layouts
 from mxemu.probes.kits.recipes import Recipe
 from mxemu.probes.kits.toolchains import Toolchain
 
-
-def _x86(recipe: Recipe) -> list[str]:
-    # A tile of fewer than 16 results takes the register's first places.
-    return [
-        f"__mmask16 used = (1 << {recipe.blocks}) - 1;",
-        "__m512i a = _mm512_maskz_loadu_epi32(used, in_a), b = _mm512_maskz_loadu_epi32(used, in_b);",
-        "__m512i d = _mm512_maskz_loadu_epi32(used, in_c);",
+# For each layout: the compiler's macro for its machine, that machine's name, and the kernel's body.
+_KERNELS = {
+    layouts.X86: (
+        "__x86_64__",
+        "x86-64",
+        "__m512i a = _mm512_set1_epi32(*in_a), b = _mm512_set1_epi32(*in_b), d = _mm512_set1_epi32(*in_c);",
         'asm("vdpbf16ps %2, %1, %0" : "+v"(d) : "v"(a), "v"(b));',
-        "_mm512_mask_storeu_epi32(out, used, d);",
-    ]
-
-
-def _arm(recipe: Recipe) -> list[str]:
-    return [
+        "_mm512_mask_storeu_epi32(out, 1, d);",
+    ),
+    layouts.ARM: (
+        "__aarch64__",
+        "AArch64",
         "uint32x4_t a = vld1q_u32(in_a), b = vld1q_u32(in_b), d = vld1q_u32(in_c);",
         'asm("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(d) : "w"(a), "w"(b));',
         "vst1q_u32(out, d);",
-    ]
+    ),
+}
 
 
 def _kernel(recipe: Recipe, index: int) -> list[str]:
-    body, macro, machine = {
-        layouts.X86: (_x86, "__x86_64__", "x86-64"),
-        layouts.ARM: (_arm, "__aarch64__", "AArch64"),
-    }[recipe.layout]
+    macro, machine, *body = _KERNELS[recipe.layout]
     return [
         f"#ifndef {macro}",
         f'#error "{recipe.name} needs a compiler for {machine}; name one with COMPILER="',
         "#endif",
         f'extern "C" WITH_BF16 void kernel_{index}(Words in_a, Words in_b, Words in_c, uint32_t *out) {{',
-        *(f"  {line}" for line in body(recipe)),
+        *(f"  {line}" for line in body),
         "}",
         f"static Kernel entry_{index} = kernel_{index};",
     ]

@@ -21,7 +21,7 @@ from mxemu.files import PathLike, envelope, read_document, write_atomically
 from mxemu.formats import Array, Format
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.probes.protocol import case_bytes, digest, encode
+from mxemu.probes.protocol import case_bytes, digest, encode, typed
 from mxemu.results.captures.check import Check
 from mxemu.results.captures.record import (
     Capture,
@@ -132,10 +132,10 @@ def read_compact(path: PathLike) -> CompactCapture:
     with blaming(path):
         header = parse_header(body)
         signature = header["signature"]
-        entries = [_typed(entry, dict, "a chunk") for entry in _typed(body.get("chunks"), list, '"chunks"')]
+        entries = [typed(entry, dict, "a chunk") for entry in typed(body.get("chunks"), list, '"chunks"')]
         chunks = tuple(Chunk.parse(entry, suites.CHUNK_CASES) for entry in entries)
         listed = tuple(_parse_listed(entry, signature.d_format) for entry in entries)
-        vectors = _parse_vectors(_typed(body.get("vectors"), dict, '"vectors"'), signature)
+        vectors = _parse_vectors(typed(body.get("vectors"), dict, '"vectors"'), signature)
         model = None if body.get("model") is None else unit_from_dict(body["model"], path)
         if model and Signature.of(model)._replace(k=signature.k) != signature:
             raise InputError(f"its model, {model}, has other formats than its cases")
@@ -144,17 +144,10 @@ def read_compact(path: PathLike) -> CompactCapture:
     )
 
 
-def _typed(value: Any, kind: type, what: str) -> Any:
-    if not isinstance(value, kind):
-        names: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
-        raise InputError(f"{what} must be {names[kind]}, not {value!r:.40}")
-    return value
-
-
 def _parse_listed(entry: Mapping[str, Any], fmt: Format) -> tuple[Array, Array]:
     rows: list[int] = []
     words: list[int] = []
-    for pair in _typed(entry.get("answers", ""), str, '"answers"').split():
+    for pair in typed(entry.get("answers", ""), str, '"answers"').split():
         found = re.fullmatch(rf"([0-9]{{1,9}}):([0-9a-f]{{1,{fmt.bits // 4}}})", pair)
         if not found or int(found[1]) >= entry["cases"] or (rows and int(found[1]) <= rows[-1]):
             raise InputError(f"a chunk's answers are row:word with its rows ascending, not {pair!r:.40}")
@@ -166,7 +159,7 @@ def _parse_listed(entry: Mapping[str, Any], fmt: Format) -> tuple[Array, Array]:
 def _parse_vectors(entry: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
     record = Chunk.parse(entry, most_vectors(signature))
     size = record.cases * (case_bytes(signature) + signature.d_format.dtype.itemsize)
-    text = _typed(entry.get("words"), str, "the vectors' words")
+    text = typed(entry.get("words"), str, "the vectors' words")
     try:
         content = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), size + 1)
     except (ValueError, zlib.error) as error:

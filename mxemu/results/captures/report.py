@@ -1,32 +1,28 @@
 """What a capture shows: the device's features, and how a model fares on every case."""
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mxemu.errors import FileFormatError
-from mxemu.files import PathLike
+from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.probes import protocol
+from mxemu.probes import kits, protocol
 from mxemu.probes.cases import Cases, emulate
+from mxemu.probes.kits import cuda
 from mxemu.probes.vectors import Reading, as_cases, feature_table, targeted
-from mxemu.results.captures import compact
 from mxemu.results.captures.check import Check, check_part, part_count
-from mxemu.results.captures.compact import CaptureTally, CompactCapture
-from mxemu.results.captures.full import SUFFIX, FullCapture
+from mxemu.results.captures.compact import CaptureTally
+from mxemu.results.captures.full import FullCapture
 from mxemu.results.captures.record import Capture, Progress, header_fields
-from mxemu.results.captures.stored import open_capture, without_twins
 from mxemu.tasks import run_tasks
 from mxemu.units.record import Unit
-
-ANSWER_SUFFIX = ".answer"
-_SUFFIXES = (SUFFIX, compact.SUFFIX, ANSWER_SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,17 @@ class Report:
     def interrupted(self) -> bool:
         return isinstance(self.capture, FullCapture) and self.capture.torn
 
+    @property
+    def caveat(self) -> str | None:
+        """Why mismatches would be no fault of the model."""
+        release = re.match(r"nvcc (\d{1,3})\.(\d{1,3})", self.capture.labels.compiler)
+        if not (self.model and release and (int(release[1]), int(release[2])) < cuda.SAME_EXPANSION_SINCE):
+            return None
+        with suppress(InputError):
+            if cuda.is_expanded(kits.chip_of(self.model).recipe_for(self.model)):
+                return f"this capture's kit was built with {release[0]}, and {cuda.OTHER_EXPANSION}"
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         capture = self.capture
         features = {
@@ -62,38 +69,10 @@ class Report:
             "mismatches": self.mismatches if self.model else None,
             "vector_mismatches": self.tally.mismatches.get(0),
             "exact_count": self.tally.exact,
+            "caveat": self.caveat,
             "examples": self.tally.examples,
             "features": features,
         }
-
-
-def find_captures(paths: Iterable[PathLike]) -> list[Capture]:
-    """The captures and answers that are named, or lie directly in the folders that are."""
-    found: list[Path] = []
-    for path in map(Path, paths):
-        inside = sorted(path.iterdir()) if path.is_dir() else None
-        files = [path] if inside is None else [child for child in inside if child.name.endswith(_SUFFIXES)]
-        if not files:
-            patterns = ", ".join(f"*{suffix}" for suffix in _SUFFIXES)
-            raise FileFormatError(f"{path} holds no answers ({patterns}); a kit's `make run` writes them")
-        found += files
-    return without_twins(map(_opened, found))
-
-
-def stem(capture: Capture) -> str:
-    name = Path(capture.path).name
-    return next((name.removesuffix(suffix) for suffix in _SUFFIXES if name.endswith(suffix)), name)
-
-
-def _opened(path: Path) -> Capture:
-    if path.suffix != ANSWER_SUFFIX:
-        return open_capture(path, allow_torn=True)
-    signature, vectors = protocol.read_request(path.with_suffix(".request"))
-    labels, words = protocol.read_answer(path, signature, vectors)
-    if not vectors.size:
-        raise FileFormatError(f"{path}: it answers no cases")
-    asked: dict[str, Any] = {"signature": signature, "vectors": vectors, "vector_answers": words}
-    return CompactCapture(path=str(path), labels=labels, seed=0, chunks=(), model=None, listed=(), **asked)
 
 
 def report(

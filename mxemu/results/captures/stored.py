@@ -11,7 +11,7 @@ from mxemu.files import PathLike
 from mxemu.formats import Array
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import digest
-from mxemu.results.captures import compact, full
+from mxemu.results.captures import compact, full, library
 from mxemu.results.captures.record import Capture
 from mxemu.results.discover import read_sets
 from mxemu.results.record import ResultSet
@@ -23,25 +23,25 @@ class Batch(NamedTuple):
     d: Array
 
 
-def _form(path: PathLike) -> str | None:
+def kind_of(path: PathLike) -> str | None:
     """The kind of capture that a file says it is, or else that its name suggests."""
     if not os.path.isfile(path):
         return None
     with open(path, "rb") as stream:
         start = stream.read(64)
-    forms = (full, compact)
+    forms = (full, compact, library)
     by_content = [form.KIND for form in forms if f'"mxemu.{form.KIND}"'.encode() in start]
     by_name = [form.KIND for form in forms if os.fspath(path).endswith(form.SUFFIX)]
     return next(iter(by_content + by_name), None)
 
 
 def is_capture(path: PathLike) -> bool:
-    return _form(path) is not None
+    return kind_of(path) in (full.KIND, compact.KIND)
 
 
 def open_capture(path: PathLike, *, allow_torn: bool = False) -> Capture:
     """A capture in either form."""
-    if _form(path) == compact.KIND:
+    if kind_of(path) == compact.KIND:
         found: Capture = compact.read_compact(path)
     else:
         found = whole = full.read_full(path)

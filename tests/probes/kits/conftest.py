@@ -14,7 +14,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
-    return kit.build(tmp_path_factory.mktemp("kit"))
+    return kit.build(tmp_path_factory.getbasetemp() / "mock-kit")
 
 
 @pytest.fixture(scope="module")

@@ -26,10 +26,12 @@ CUDA = {
     "blackwell": ["sm_100a"],
     "rtx-blackwell": ["sm_120a"],
 }
-HIP = {"cdna1": "gfx908", "cdna2": "gfx90a", "cdna3": "gfx942", "cdna4": "gfx950"}
+HIP = [arch for arch, chip in CHIPS.items() if chip.toolchain.compiler == "hipcc"]
 
 # Whatever multiplies, adds or converts floats. A kernel must have none of it beyond its instruction.
 SASS_ARITHMETIC = re.compile(r"\*/\s+(?:@\S+ )?(\w*MMA\S*|[FHD](?:ADD|MUL|FMA|2F|MNMX)\S*)[^;]*;")
+# How scalar code widens and narrows fp16, and loads constants.
+SASS_MOVES = re.compile(r"HADD2\.F32|F2F|HFMA2")
 AMD_ARITHMETIC = re.compile(r"\bv_\w*_b?f(?:16|32|64)\w*[^/\n]*")
 
 
@@ -81,7 +83,10 @@ def sass_of(unit):
         return {f"{'Q' if a.bits == 8 else 'H'}GMMA.64x8x{k}.{result}{inputs}": 1}
     if unit.instruction.startswith("tcgen05"):
         kind = "H" if a.bits > 8 else "O" if k == 64 else "Q"
-        return {f"UTC{kind}MMA" + ".BLOCK16" * bool(unit.scaling and unit.scaling.block == 16): 1}
+        return {f"UTC{kind}MMA" + ".4X" * bool(unit.scaling and unit.scaling.block == 16): 1}
+    if unit.blocks == 4 and unit.arch not in ("volta", "turing"):
+        # Scalar code: each lane has 8 results of 4 products.
+        return {"FFMA": 32, "FADD": 8} if d.bits == 32 else {"FMUL": 16, "FFMA": 16, "FADD": 16}
     if unit.arch == "volta" or unit.blocks == 4:
         steps = range(d.bits // 8)
         return {f"HMMA.884.{result}.F{c.bits}.STEP{step}": k // 4 for step in steps}
@@ -115,16 +120,49 @@ def test_cuda_kernels_hold_their_instruction_and_no_other_arithmetic(arch):
     for target_listing in parts[1::2]:
         kernels = kernels_in(target_listing, r"Function : kernel_(\d+)")
         for index, unit in enumerate(units):
-            assert Counter(SASS_ARITHMETIC.findall(kernels[index])) == sass_of(unit), unit
+            found, expected = Counter(SASS_ARITHMETIC.findall(kernels[index])), sass_of(unit)
+            if "FFMA" in expected:
+                found = {name: count for name, count in found.items() if not SASS_MOVES.match(name)}
+            assert found == expected, unit
             # This is how wgmma is told to ignore c.
             assert not re.search(r"GMMA[^;]*!UPT", kernels[index]), unit
 
 
 def test_an_older_cuda_builds_the_rest_and_names_the_unit_that_it_cannot_build():
     chip = CHIPS["rtx-blackwell"]
-    build(chip, [recipe for recipe in chip.recipes if recipe.shape.k == 64], nvcc_settings("12.9"), None)
-    refused = run("./runner", "--unit", "mma.sync.m16n8k64-e2m1-fp32-ue8m0_16", "--self-test", status=2)
-    assert "needs CUDA 13.1 or later" in refused.stderr
+    recipes = [recipe for recipe in chip.recipes if recipe.shape.k == 64]
+    build(chip, recipes, [*nvcc_settings("12.9"), "TARGETS=sm_121"], None)
+    argv = "./runner", "--unit", "mma.sync.m16n8k64-e2m1-fp32-ue8m0_16", "--self-test"
+    assert "needs CUDA 13.1 or later" in run(*argv, status=2).stderr
+    assert "is skipped" in run(*argv, "--skip-unbuilt").stdout
+
+
+@pytest.mark.parametrize(("arch", "refused"), [("hopper", True), ("sm_103", True), ("ada", False)])
+def test_cuda_12_6_is_refused_only_where_it_expands_fp8_differently(arch, refused):
+    chip = kits.chip_named(arch)
+    recipe = next(each for each in chip.recipes if each.name == "mma.sync.m16n8k32-e4m3-fp32")
+    source = chip.toolchain.kernels([recipe]).replace('#include "gpu.h"', "")
+    macro = "-DCUDA_AT_LEAST(major,minor)=(1206>=major*100+minor)"
+    kept = run(program("g++"), "-E", macro, "-xc++", "-", input=source).stdout
+    assert ("your own kernels differ" in kept, "asm" not in kept) == (refused, refused)
+
+
+@pytest.mark.parametrize(
+    ("name", "descriptor"),
+    [
+        # What CUTLASS's make_instr_desc and make_instr_desc_block_scaled give, with both operands k-major.
+        ("fp16-fp16", 0x4020000),
+        ("bf16-fp32", 0x4020490),
+        ("tf32-fp32", 0x4020910),
+        ("e5m2_e2m3-fp32", 0x4020C90),
+        ("e3m2_e2m1-fp32-ue8m0_32", 0x8821600),
+        ("e2m1-fp32-ue4m3_16", 0x8020480),
+    ],
+)
+def test_tcgen05s_formats_and_shape_are_in_its_descriptor(name, descriptor):
+    chip = CHIPS["blackwell"]
+    recipe = next(each for each in chip.recipes if each.name == f"tcgen05.mma-{name}")
+    assert f'"r"({descriptor:#x}u)' in chip.toolchain.kernels([recipe])
 
 
 def code_object(target):
@@ -137,20 +175,29 @@ def code_object(target):
     return "code.elf"
 
 
-@pytest.mark.parametrize(("arch", "target"), HIP.items())
-def test_hip_kernels_hold_their_instruction_and_no_other_arithmetic(arch, target):
-    objdump, units = program("llvm-objdump-22"), [recipe.model for recipe in CHIPS[arch].recipes]
-    build(
-        CHIPS[arch],
-        CHIPS[arch].recipes,
-        clang_settings(),
-        None if arch == "cdna2" else "-c --offload-device-only",
+def operands_of(unit):
+    """Registers, and no modifier that would broadcast, negate or take the other half of one."""
+    register = r",? [av](\d+|\[\d+:\d+\])"
+    if not unit.instruction.endswith("f8f6f4"):
+        return f"({register}){{4}}"
+    a, b = (
+        ["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"].index(fmt.name) for fmt in (unit.a_format, unit.b_format)
     )
-    kernels = kernels_in(run(objdump, "-d", code_object(target)).stdout, r"<kernel_(\d+)>:")
-    for index, unit in enumerate(units):
-        (found,) = AMD_ARITHMETIC.findall(kernels[index])
-        # Four registers or ranges, and no modifier that would broadcast or negate.
-        assert re.fullmatch(rf"{unit.instruction}(,? [av](\d+|\[\d+:\d+\])){{4}} *", found)
-    # Flushing would be the kernel's own choice, and would hide what the instruction does.
-    descriptors = run(objdump, "-D", "--section=.rodata", "code.elf").stdout
-    assert re.findall(r"float_denorm_mode_\w+ (\d)", descriptors) == ["3"] * 2 * len(units)
+    scales = rf"({register}){{2}} op_sel_hi:\[0,0,0\]" if unit.scaling else ""
+    return f"({register}){{4}}{scales}" + f" cbsz:{a}" * bool(a) + f" blgp:{b}" * bool(b)
+
+
+@pytest.mark.parametrize("arch", HIP)
+def test_hip_kernels_hold_their_instruction_and_no_other_arithmetic(arch):
+    objdump, chip = program("llvm-objdump-22"), CHIPS[arch]
+    units = [recipe.model for recipe in chip.recipes]
+    build(chip, chip.recipes, clang_settings(), None if arch == "cdna2" else "-c --offload-device-only")
+    for target in chip.targets:
+        kernels = kernels_in(run(objdump, "-d", code_object(target)).stdout, r"<kernel_(\d+)>:")
+        for index, unit in enumerate(units):
+            (found,) = AMD_ARITHMETIC.findall(kernels[index])
+            assert re.fullmatch(unit.instruction + operands_of(unit), found.strip())
+        # Flushing would be the kernel's own choice, and would hide what the instruction does.
+        descriptors = run(objdump, "-D", "--section=.rodata", "code.elf").stdout
+        assert re.findall(r"float_denorm_mode_\w+ (\d)", descriptors) == ["3"] * 2 * len(units)
+        assert descriptors.count("wavefront_size32 1") == len(units) * arch.startswith("rdna")

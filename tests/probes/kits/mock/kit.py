@@ -1,5 +1,6 @@
 """One kit that holds every GPU instruction, linked with the mock."""
 
+from functools import cache
 from pathlib import Path
 
 from mxemu.probes import kits
@@ -29,7 +30,9 @@ def name_of(unit):
     return f"rdna3-{name}" if unit.arch == "rdna3" else name
 
 
+@cache
 def build(folder):
+    folder.mkdir()
     header = instructions_header(RECIPES)
     for unit in (unit for unit in UNITS if unit.arch == "rdna3"):
         header = header.replace(f'{{"{unit.instruction}",', f'{{"{name_of(unit)}",', 1)

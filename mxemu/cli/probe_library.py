@@ -1,0 +1,106 @@
+"""`mxemu probe --library`, and what `--read` shows of its capture."""
+
+import os
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mxemu.cli.output import plain, print_json, print_table, progress_bar
+from mxemu.cli.probe_report import MODEL_OUTPUT, device_line, print_prose
+from mxemu.errors import InputError
+from mxemu.files import locked, refuse_overwrite
+from mxemu.formats import format_named
+from mxemu.probes.kits.recipes import safe_name
+from mxemu.results.captures.library import SUFFIX, LibraryCapture
+from mxemu.survey.schedules import Schedule, schedules
+from mxemu.units.record import Unit
+
+
+def record(
+    folder: Path, *, emulate: str | None, fmt: str | None, seed: int, force: bool, as_json: bool
+) -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would log each call
+    from mxemu.survey.library import Library, record_library
+
+    library = Library.on_gpu() if emulate is None else Library.emulated(emulate)
+    gemms = library.gemms()
+    if fmt is not None:
+        formats = list(dict.fromkeys(gemm.fmt for gemm in gemms))
+        if (chosen := format_named(fmt, (formats[-1], formats[-1]))) not in formats:
+            raise InputError(f"--library multiplies {', '.join(map(str, formats))} here, and not {chosen}")
+        gemms = [gemm for gemm in gemms if gemm.fmt is chosen]
+    path = folder / f"{safe_name(library.labels.target.partition(':')[0])}{SUFFIX}"
+    with locked(folder), progress_bar("Multiplying") as advance:
+        refuse_overwrite(path, force=force)
+        capture = record_library(path, library, gemms, seed=seed, progress=advance)
+    refusals = Counter(call.error for call in capture.calls if call.result is None)
+    if as_json:
+        calls = [{**call.gemm.to_dict(), "error": call.error or None} for call in capture.calls]
+        return print_json({**_header(capture), "calls": calls})
+    please = " Please send it back." * (emulate is None)
+    _print_heading(capture)
+    for reason, count in refusals.items():
+        print_prose(f"{count} calls did not run: {reason}")
+    click.echo(plain(f"Wrote {len(gemms) - refusals.total()} GEMMs to {path}.{please}"))
+    click.echo(plain(f"To identify their schedules: mxemu probe --read {shlex.quote(str(path))}"))
+    return None
+
+
+def read(capture: LibraryCapture, arch: str | Unit | None, *, details: bool, as_json: bool) -> dict[str, Any]:
+    """Print the report unless it is wanted as JSON, and return it."""
+    found: list[Schedule] = []
+    with progress_bar("Identifying") as advance:
+        for schedule in schedules(capture, arch):
+            found.append(schedule)
+            advance(len(found), len(capture.calls))
+    counts = Counter(schedule.status for schedule in found)
+    if not as_json:
+        _print_heading(capture)
+        print_prose(
+            f"Every bit of {counts['every bit']} of {len(found) - counts['not run']} GEMMs is reproduced.\n"
+        )
+        _print_schedules(found, details)
+    ok = counts["every bit"] > 0 and not counts["no match"] + counts["sample only"]
+    return {**_header(capture), "ok": ok, "calls": [schedule.to_dict() for schedule in found]}
+
+
+def _header(capture: LibraryCapture) -> dict[str, Any]:
+    settings = dict(capture.settings)
+    return {"capture": capture.path, **capture.labels._asdict(), "seed": capture.seed, "settings": settings}
+
+
+def _print_heading(capture: LibraryCapture) -> None:
+    print_prose(
+        f"{device_line(capture.labels)}, PyTorch {capture.settings.get('torch', 'of unknown version')}"
+    )
+    if capture.labels.origin != "hardware":
+        print_prose(MODEL_OUTPUT)
+
+
+def _print_schedules(found: list[Schedule], details: bool) -> None:
+    def explanation(schedule: Schedule) -> str:
+        return (
+            f"{schedule.match.unit.instruction}, {schedule.match.plan}" if schedule.match else schedule.reason
+        )
+
+    # Plans and reasons are long and few, so the table refers to them by number.
+    numbers = {text: n for n, text in enumerate(dict.fromkeys(filter(None, map(explanation, found))), 1)}
+    rows = []
+    for schedule in found:
+        result = schedule.call.result
+        varies = ", varies" * bool(result and not result.repeatable)
+        time = f"{result.microseconds:,.0f}" if result else ""
+        rows.append(
+            (schedule.call.gemm, time, schedule.status + varies, numbers.get(explanation(schedule), ""))
+        )
+    print_table(("GEMM, M x N x K", "microseconds", "match", "see"), rows, right=("microseconds", "see"))
+    click.echo()
+    for text, number in numbers.items():
+        print_prose(f"{number}: {text}")
+    for schedule in found if details else ():
+        if result := schedule.call.result:
+            kernels = "".join(f"\n  kernel {name}" for name in result.kernels)
+            click.echo(plain(f"\n{schedule.call.gemm}{kernels}\n{schedule.search or schedule.reason}"))
