@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mxemu.errors import InputError, unknown_name
-from mxemu.formats import FP32, Array, Format
+from mxemu.formats import FP32, FP64, INT32, Array, Format, FormatLike, FormatsLike, format_named
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.ops.arrays import as_array, round_to_words
 from mxemu.ops.casting import cast
@@ -28,14 +28,11 @@ ORDERS: dict[str, Callable[[int, int, int], tuple[int, int]]] = {
 }
 ROUNDINGS = ("rne", "rna", "rz")
 
-# Twice what the result holds. Many more would not leave the running sum room in fp32's range.
-_MAX_BITS = 48
-
 
 def multiword(
     a: Any,
     b: Any,
-    fmt: object,
+    fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     words: int = 3,
@@ -45,23 +42,28 @@ def multiword(
     partials: str = "leading",
     weights: str = "sum",
     rounding: str = "rne",
+    out: FormatLike = "fp32",
     instruction: str | None = None,
     threads: int | None = None,
 ) -> Any:
-    """a[..., M, K] @ b[..., K, N] in fp32, with each operand split into `words` numbers of `fmt`.
+    """a[..., M, K] @ b[..., K, N] in `out`, fp32 or fp64, with operands split into `words` numbers of `fmt`.
 
     Rows of a and columns of b are first scaled by powers of two to fill the format's range. Each word is
     what the earlier ones left, moved up by the format's precision and rounded by `rounding` (rne, rna, rz).
 
     - `partials`: word i times word j is formed for i + j < words ("leading"), or for "all" pairs.
     - `order`: those are added "smallest-first", "largest-first" or "by-word" (i, then j, ascending).
-    - `accumulate`: the running sum is the unit's c ("inside"), or is kept "outside" in IEEE fp32, where
+    - `accumulate`: the running sum is the unit's c ("inside"), or is kept "outside" in `out`, where
       `promote_every` also takes each partial product out of the unit after that many k.
     - `weights`: a partial product gets its weight by rescaling the running "sum", which is exact, or
       a's word ("operand"), which can underflow.
+
+    On a signed integer unit this is Ozaki's scheme: every partial product is exact, and is added outside.
+    Raises `InputError` for an operand that is not finite, and for options that the unit cannot follow.
     """
     chosen = unit(arch, fmt, instruction=instruction)
-    _check_unit(chosen, words)
+    result, exact = format_named(out), chosen.d_format.is_integer
+    _check_unit(chosen, words, result)
     _check_choice("order", order, ORDERS)
     _check_choice("accumulate", accumulate, ("inside", "outside"))
     _check_choice("partials", partials, ("leading", "all"))
@@ -69,6 +71,10 @@ def multiword(
     _check_choice("rounding", rounding, ROUNDINGS)
     if promote_every is not None and accumulate == "inside":
         raise InputError("promote_every adds outside the unit, so it needs accumulate='outside'")
+    if result is FP64 and accumulate == "inside" and not exact:
+        raise InputError(f"{chosen} sums in fp32, so out='fp64' needs accumulate='outside'")
+    if exact and weights == "operand":
+        raise InputError("an integer word cannot carry its weight, so it needs weights='sum'")
     plan = Plan(promote_every=promote_every)
 
     left, right = as_array(a, "a"), as_array(b, "b")
@@ -77,33 +83,38 @@ def multiword(
     left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
 
     a_bits, b_bits = _precision(chosen.a_format), _precision(chosen.b_format)
+    if exact and shape.k << a_bits + b_bits > INT32.largest:
+        raise InputError(
+            f"K = {shape.k} products of {chosen} could overflow int32; split K and add the results"
+        )
     pairs = [(i, j) for i in range(words) for j in range(words) if partials == "all" or i + j < words]
     terms = sorted(((i * a_bits + j * b_bits, i, j) for i, j in pairs), key=lambda term: ORDERS[order](*term))
-    # K products must fit in fp32, with the sum moved up to the smallest one's weight and words rounded up.
-    ceiling = math.sqrt(math.ldexp(FP32.largest, -max(terms)[0]) / max(shape.k, 1)) / 4
+    # K products must fit, with the sum moved up to the smallest one's weight and words rounded up.
+    ceiling = math.sqrt(min(math.ldexp(result.largest, -max(terms)[0]), FP32.largest) / max(shape.k, 1)) / 4
 
     with ieee_mode(), np.errstate(all="ignore"):
         a_words, a_exponents = _split(left, "a", -1, chosen.a_format, words, ceiling, rounding)
         b_words, b_exponents = _split(right, "b", -2, chosen.b_format, words, ceiling, rounding)
-        total, total_shift = np.zeros((), np.float32), 0
+        total, total_shift = np.zeros((), result.dtype), 0
         for shift, i, j in terms:
             word = a_words[i]
             if weights == "sum":
                 total, total_shift = np.ldexp(total, shift - total_shift), shift
             elif shift:
                 word = cast(np.ldexp(word.astype(np.float64), -shift), chosen.a_format)
-            if accumulate == "inside":
+            if accumulate == "inside" and not exact:
                 total = mfma(word, b_words[j], total, None, chosen, threads=threads)
             else:
-                total = total + gemm(word, b_words[j], None, chosen, plan=plan, threads=threads)
+                total = total + gemm(word, b_words[j], None, chosen, plan=plan, out=result, threads=threads)
         # The clip keeps float64 finite, so that an overflow is reported by the one rounding to fp32.
-        exponents = np.clip(-total_shift - a_exponents - b_exponents, -512, 512)
+        exponents = -total_shift - a_exponents - b_exponents
+        exponents = exponents if result is FP64 else np.clip(exponents, -512, 512)
         product = np.ldexp(total.astype(np.float64), exponents).reshape(shape.result)
-    return like_inputs(round_to_words(product, FP32, "the product").view(np.float32), a, b)
+    return like_inputs(round_to_words(product, result, "the product").view(result.dtype), a, b)
 
 
 def _precision(fmt: Format) -> int:
-    return fmt.fraction_bits + 1
+    return fmt.bits - 1 if fmt.is_integer else fmt.fraction_bits + 1
 
 
 def _split(
@@ -129,15 +140,22 @@ def _split(
     return words, exponents
 
 
-def _check_unit(chosen: Unit, words: object) -> None:
-    if (chosen.c_format, chosen.d_format) != (FP32, FP32) or chosen.scaling:
-        raise InputError(f"multiword needs an fp32 accumulator and no block scales, unlike {chosen}")
+def _check_unit(chosen: Unit, words: object, result: Format) -> None:
+    if result not in (FP32, FP64):
+        raise InputError(f"out must be fp32 or fp64, not {result}")
+    if chosen.c_format not in (FP32, INT32) or chosen.scaling or chosen.sparsity:
+        raise InputError(
+            f"multiword needs an fp32 accumulator or int32, and no block scales or sparsity, unlike {chosen}"
+        )
+    if not (chosen.a_format.signed and chosen.b_format.signed):
+        raise InputError(f"multiword needs signed words, unlike {chosen}")
     widest = max(chosen.a_format, chosen.b_format, key=_precision)
-    most = _MAX_BITS // _precision(widest)
+    # Twice what the result holds. Many more would not leave the running sum room in its range.
+    most = 2 * _precision(result) // _precision(widest)
     if not isinstance(words, Integral) or isinstance(words, bool) or not 1 <= int(words) <= most:
         raise InputError(
             f"words must be an integer from 1 to {most} for {widest}, not {words!r}; "
-            f"all the bits of an fp32 fit in {-(-_precision(FP32) // _precision(widest))}"
+            f"all the bits of an {result} fit in {-(-_precision(result) // _precision(widest))}"
         )
 
 
