@@ -8,6 +8,7 @@ import numpy as np
 
 from mxemu.analysis.identify import space
 from mxemu.analysis.identify.grid import Candidate, Grid
+from mxemu.analysis.identify.outputs import expected_words, output_format, sampled
 from mxemu.analysis.identify.report import Identification, Match
 from mxemu.analysis.identify.rounds import Rounds
 from mxemu.analysis.identify.search import Search
@@ -73,15 +74,15 @@ def identify(
     shape than the product or is not in its format, or if no unit or no given plan can run the product.
     """
     result, archs, plans = as_array(d, "d"), _listed(arch, "arch"), _listed(plan, "plan")
-    out = _output_format(result, fmt, keywords.pop("out", None))
+    out = output_format(result, fmt, keywords.pop("out", None))
     problem = problem_of(a, b, c, scaled=any(map(is_scaled, archs or ())), out=out, **keywords)
     if at is not None:
-        problem, result = _sample(problem, at, result), result.reshape(-1)
+        problem, result = sampled(problem, at, result), result.reshape(-1)
     if result.shape != problem.shape.result or not result.size:
         raise InputError(
             f"d has shape {result.shape} and a @ b {problem.shape.result}: they must be equal, and not empty"
         )
-    expected = _expected_words(result, out)
+    expected = expected_words(result, out)
     if problem.kept is not None and instruction is None:
         instruction = "sparse"
     claimed, narrower = candidate_units(problem, archs, fmt, acc, instruction, out)
@@ -138,39 +139,3 @@ def _listed(choice: Any, name: str) -> list[Any] | None:
         if isinstance(choice, list | tuple) and not is_capability(choice)
         else [choice]
     )
-
-
-def _sample(problem: Problem, at: tuple[Any, ...], d: Array) -> Problem:
-    """The problem at the outputs that d holds."""
-    shape = problem.shape.result
-    try:
-        places = np.ravel_multi_index(tuple(as_array(index, "at") for index in at), shape)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"at must hold an array of integer indices for each axis of a result {shape}: {error}"
-        ) from error
-    if places.shape != d.shape:
-        raise InputError(f"d has shape {d.shape}, and the indices in at have {places.shape}")
-    refuse_oversized((d.size, problem.shape.k), problem.a.itemsize + problem.b.itemsize, "a sample")
-    return problem.at(places.reshape(-1))
-
-
-def _output_format(d: Array, fmt: FormatsLike, out: FormatLike | None) -> Format:
-    own = format_of_dtype(d.dtype)
-    if out is not None:
-        # "fp8" and "bf8" are the chip's own, which only d's dtype can tell.
-        return format_named(out, (own, own) if own and own.bits == 8 else None)
-    if own is None or own is FP64:
-        # Text files and lists give float64, whatever the GPU wrote.
-        inputs = format_named(fmt[0] if isinstance(fmt, tuple | list) and fmt else fmt, (FP32, FP32))
-        return INT32 if inputs.is_integer and (d % 1 == 0).all() else FP64 if inputs is FP64 else FP32
-    return own
-
-
-def _expected_words(d: Array, out: Format) -> Array:
-    try:
-        return operand_words(d, out, "d", strict=True)
-    except InputError as error:
-        raise InputError(
-            f"d holds values that are not {out} numbers; give the GPU's own output, and its format as out="
-        ) from error

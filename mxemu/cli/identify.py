@@ -1,0 +1,138 @@
+"""`mxemu identify`."""
+
+import contextlib
+import dataclasses
+import shutil
+from typing import Any
+
+import click
+import numpy as np
+
+from mxemu.analysis.identify import identify
+from mxemu.cli.matrices import Reader, own_formats, reader_options
+from mxemu.cli.names import arch_or_unit, format_names, listed
+from mxemu.cli.output import force_option, json_option, note, print_json
+from mxemu.errors import InputError, plain
+from mxemu.files import refuse_overwrite
+from mxemu.formats import FP32, INT32, Array, Format, FormatsLike, format_named
+from mxemu.ops.arrays import operand_words
+from mxemu.units.architectures import ARCHITECTURES
+from mxemu.units.lookup import unit
+from mxemu.units.plan import Plan
+from mxemu.units.record import Unit
+
+
+def parse_numbers(text: str, name: str, fmt: Format | None) -> Array:
+    try:
+        return np.array(float(text))
+    except ValueError:
+        raise InputError(f"{name}: {text!r} is neither a file nor a number") from None
+
+
+@click.command("identify")
+@click.argument("files", nargs=-1, metavar="A B [C] D | FILE")
+@click.option("--fmt", metavar="FORMAT[,FORMAT]", help="The format of A and B. Typed files give it.")
+@click.option("--out", metavar="FORMAT", help="The format of D.  [default: its file's, or fp32]")
+@click.option(
+    "--arch", "archs", multiple=True, metavar="GPU|FILE", help="Search only these GPUs or unit files."
+)
+@click.option("--acc", metavar="FORMAT[,FORMAT]", help="Search only this accumulator.")
+@click.option("--instruction", metavar="NAME", help="Search only this instruction.")
+@click.option(
+    "--plan",
+    "plans",
+    multiple=True,
+    metavar="PLAN",
+    help="Try only these: a plan file, a preset or a kernel's name, with fields such as splits=3.",
+)
+@click.option("--max-splits", default=32, show_default=True, help="The most splits of k to try.")
+@click.option("--exhaustive", is_flag=True, help="Confirm every candidate, however many match.")
+@click.option("--alpha", metavar="NUMBER", help="A factor of the product.")
+@click.option("--beta", metavar="NUMBER", help="The factor of C.")
+@click.option("--bias", metavar="FILE", help="Added after C.")
+@click.option("--scale-a", metavar="NUMBER|FILE", help="One scale, or one per row or block; see --scale.")
+@click.option("--scale-b", metavar="NUMBER|FILE", help="One scale, or one per column or block.")
+@click.option("--scale-out", metavar="NUMBER", help="The scale of an 8-bit output.")
+@click.option("--scale-block", metavar="M,N,K", help="The block of fp32 scales outside the unit.")
+@click.option("--kept", metavar="FILE", help="The k that a sparse instruction stores.")
+@reader_options
+@click.option("--save-plan", metavar="FILE", help="Write the first match's plan.")
+@force_option
+@click.option("--all", "everything", is_flag=True, help="List every match and instruction.")
+@json_option
+def command(
+    files: tuple[str, ...],
+    fmt: str | None,
+    out: str | None,
+    archs: tuple[str, ...],
+    acc: str | None,
+    instruction: str | None,
+    plans: tuple[str, ...],
+    max_splits: int,
+    exhaustive: bool,
+    scale_block: str | None,
+    kept: str | None,
+    reader: Reader,
+    save_plan: str | None,
+    force: bool,
+    everything: bool,
+    as_json: bool,
+    **epilogue: str | None,
+) -> None:
+    """Find the unit and the order of k under which A @ B + C has exactly the bits of D.
+
+    If there is none, say whether D is within rounding, and what would explain it. Files are as in
+    `mxemu compare`; a single one holds arrays named a, b, d and perhaps c. Exits with 1 if nothing matches.
+    """
+    if len(files) not in (1, 3, 4):
+        raise click.UsageError("give A, B, perhaps C, and the GPU's output D, or one file that holds them")
+    if save_plan:
+        refuse_overwrite(save_plan, force=force)
+    chips, formats = [arch_or_unit(name) for name in listed(archs)], format_names(fmt)
+    given_plans = [Plan.parse(text) for text in plans]
+    units = _default_units(chips or [*ARCHITECTURES], formats)
+    a, b, c = reader.operands(files[:-1] or files, units)
+    formats = formats or own_formats(a, b) or (units and [units[0].a_format, units[0].b_format])
+    if not formats:
+        raise click.UsageError("give the format of A and B, as in --fmt bf16")
+    output = format_named(out, (units[0].a_format,) * 2 if units else None) if out else None
+    d = reader.matrix(files[-1] if files[1:] else f"{files[0]}:d", "d", output)
+
+    typed = dataclasses.replace(reader, inline=parse_numbers)
+    keywords: dict[str, Any] = {
+        name: typed.scales(text, name) if name in ("scale_a", "scale_b") else typed.matrix(text, name, FP32)
+        for name, text in epilogue.items()
+        if text is not None
+    }
+    if scale_block is not None:
+        keywords["scale_block"] = tuple(int(x) if x.isdecimal() else x for x in scale_block.split(","))
+    if kept is not None:
+        keywords["kept"] = operand_words(reader.matrix(kept, "kept", INT32), INT32, "kept", strict=True)
+    search = {
+        "max_splits": max_splits,
+        "exhaustive": exhaustive,
+        "acc": format_names(acc),
+        "instruction": instruction,
+    }
+    found = identify(
+        a, b, c, d, formats, arch=chips or None, plan=given_plans or None, out=out, **search, **keywords
+    )
+
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        click.echo(plain(found.text(everything=everything, width=shutil.get_terminal_size().columns)))
+    if save_plan and found.matches:
+        found.matches[0].plan.save(save_plan)
+    elif save_plan:
+        note(f"{save_plan} was not written: no plan matches")
+    click.get_current_context().exit(not found.matches)
+
+
+def _default_units(chips: list[str | Unit], formats: FormatsLike | None) -> list[Unit]:
+    """The units that give the files' bit patterns a meaning. `identify` reports a format that none has."""
+    units = []
+    for chip in chips:
+        with contextlib.suppress(InputError):
+            units.append(unit(chip, formats))
+    return units
