@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
+from mxemu.cli.features import STYLES, print_features
 from mxemu.cli.list_report import print_chips, print_defaults, print_summary, print_units
-from mxemu.cli.names import format_names
+from mxemu.cli.names import format_names, listed
 from mxemu.cli.output import json_option, plain, print_json
 from mxemu.errors import InputError
 from mxemu.units.architectures import ARCHITECTURES, Architecture
 from mxemu.units.evidence import counts_of
-from mxemu.units.lookup import chip_or_unit, format_pair, unit
+from mxemu.units.lookup import chip_or_unit, format_pair, names_a_file, unit
 from mxemu.units.record import Unit
 
 
@@ -22,6 +23,10 @@ from mxemu.units.record import Unit
 @click.option("--arch", metavar="GPU|FILE", help="The same as the argument.")
 @click.option("--fmt", metavar="FORMAT[,FORMAT]", help="Only the units for these formats of a and b.")
 @click.option("--units", "every_unit", is_flag=True, help="Show every unit, and the open questions.")
+@click.option("--features", is_flag=True, help="Compare the GPUs' arithmetic for --fmt, side by side.")
+@click.option("--acc", metavar="FORMAT[,FORMAT]", help="With --features: the format of c and d.")
+@click.option("--instruction", metavar="NAME", help="With --features: another instruction than the default.")
+@click.option("--style", type=click.Choice(STYLES), default="text", help="With --features.  [default: text]")
 @json_option
 def command(
     gpu: str | None,
@@ -29,6 +34,10 @@ def command(
     arch: str | None,
     fmt: str | None,
     every_unit: bool,
+    features: bool,
+    acc: str | None,
+    instruction: str | None,
+    style: str,
     as_json: bool,
 ) -> None:
     """Show the architectures and their evidence; with a GPU or a unit file, its units.
@@ -38,7 +47,14 @@ def command(
     """
     if gpu and arch:
         raise click.UsageError("name the GPU once, as the argument or with --arch")
-    named = [chip_or_unit(name) for name in (gpu, *others, arch) if name is not None]
+    names = listed(name for name in (gpu, *others, arch) if name is not None)
+    if features:
+        compared = _compared(names, fmt, acc, instruction)
+        print_features(list(compared.values()), style, labels=list(compared), as_json=as_json)
+        return
+    if acc or instruction or style != "text":
+        raise click.UsageError("--acc, --instruction and --style go with --features")
+    named = list(map(chip_or_unit, names))
     chips = [x for x in named if isinstance(x, Architecture)] if named else list(ARCHITECTURES.values())
     given = [unit(x, format_names(fmt)) for x in named if isinstance(x, Unit)]
     units = [*_units(chips, fmt, each=bool(named)), *given]
@@ -56,6 +72,23 @@ def command(
         print_defaults(units)
     else:
         print_chips(chips)
+
+
+def _compared(
+    names: Sequence[str], fmt: str | None, acc: str | None, instruction: str | None
+) -> dict[str, Unit]:
+    """The unit of each GPU named, or of every GPU that has one."""
+    if fmt is None and not (names and all(map(names_a_file, names))):
+        raise click.UsageError("--features needs a format, as in --fmt fp16")
+    units, refusals = {}, []
+    for name in names or (chip.name for chip in ARCHITECTURES.values() if chip.is_gpu):
+        try:
+            units[name] = unit(name, format_names(fmt), acc=format_names(acc), instruction=instruction)
+        except InputError as error:
+            refusals.append(error)
+    if refusals and (names or not units):
+        raise refusals[0]
+    return units
 
 
 def _units(chips: Sequence[Architecture], fmt: str | None, *, each: bool) -> list[Unit]:

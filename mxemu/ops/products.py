@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError
 from mxemu.formats import Array, FormatsLike
+from mxemu.kernels import gpu
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands
 from mxemu.ops.arrays import as_array, as_operands, checked_threads, operand_words
 from mxemu.ops.distributed import any_dask_array, mfma_by_chunks
-from mxemu.ops.scales import ScalePair, instruction_scales, scale_arrays, scale_words
-from mxemu.ops.scales import choose_unit as choose_unit
+from mxemu.ops.resident import resident_mfma
+from mxemu.ops.scales import ScalePair, choose_unit, instruction_scales, scale_arrays, scale_words
 from mxemu.ops.shapes import ProductShape, broadcast, common_batch, product_shape, refuse_oversized
 from mxemu.ops.sparse import sparse_operands
 from mxemu.ops.tensors import like_inputs
@@ -37,6 +38,7 @@ def mfma(
     kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
+    device: gpu.DeviceLike = None,
 ) -> Any:
     """a[..., M, K] @ b[..., K, N] + c, bit for bit as a GPU's matrix unit computes it.
 
@@ -53,6 +55,7 @@ def mfma(
             elsewhere. By default the nonzero entries are stored, and then the lowest k.
         strict: Refuse any number that its format cannot hold exactly.
         threads: By default every CPU that the process may use. It never changes a bit.
+        device: "cuda" computes the same bits on a GPU, where tensors in their format's dtype stay.
 
     Returns:
         An array in the accumulator's dtype; a tensor for tensors, and a lazy array for Dask arrays.
@@ -65,7 +68,15 @@ def mfma(
         if kept is not None:
             raise InputError("kept does not go with Dask arrays; compute them first, or leave it out")
         options = {"acc": acc, "instruction": instruction, "strict": strict, "threads": threads}
-        return mfma_by_chunks(mfma, a, b, c, fmt, arch, scale_a=scale_a, scale_b=scale_b, **options)
+        return mfma_by_chunks(
+            mfma, a, b, c, fmt, arch, scale_a=scale_a, scale_b=scale_b, device=device, **options
+        )
+    target = gpu.device_named(device)
+    if target and kept is None:
+        checked_threads(threads)
+        d = resident_mfma(a, b, c, fmt, arch, acc, instruction, (scale_a, scale_b), strict, target)
+        if d is not None:
+            return d
     left, right = as_operands(a, b)
     shape = product_shape(left.shape, right.shape)
     scales = instruction_scales(scale_a, scale_b, shape)
@@ -74,7 +85,8 @@ def mfma(
     right = operand_words(right, chosen.b_format, "b", strict=strict)
     if right.ndim == 1:
         right = right[:, None]
-    return like_inputs(_product(chosen, left, right, c, scales, kept, shape, strict, threads), a, b, c)
+    d = _product(chosen, left, right, c, scales, kept, shape, strict, threads, target)
+    return like_inputs(d, a, b, c)
 
 
 def dot(
@@ -91,12 +103,14 @@ def dot(
     kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
+    device: gpu.DeviceLike = None,
 ) -> Any:
     """Independent dot products over the last axis: c[...] + sum(a[..., k] * b[..., k]).
 
     The other axes broadcast. Both scales have shape [..., ceil(K / block)], and `kept` [..., K / 2].
     The other arguments, the result and the errors are as in `mfma`.
     """
+    target = gpu.device_named(device)
     left, right = as_array(a, "a"), as_array(b, "b")
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-1]:
         raise InputError(
@@ -111,7 +125,8 @@ def dot(
     right = operand_words(right, chosen.b_format, "b", strict=strict)[..., :, None]
     if kept is not None:
         kept = np.atleast_1d(as_array(kept, "kept"))[..., None, :]
-    return like_inputs(_product(chosen, left, right, c, scales, kept, shape, strict, threads), a, b, c)
+    d = _product(chosen, left, right, c, scales, kept, shape, strict, threads, target)
+    return like_inputs(d, a, b, c)
 
 
 def _product(
@@ -124,12 +139,13 @@ def _product(
     shape: ProductShape,
     strict: bool,
     threads: int | None,
+    device: gpu.Device | None,
 ) -> Array:
     """a and b are words; c is still as the user gave it."""
     batch, m, n, k, result = shape
     threads = checked_threads(threads)
     refuse_oversized(result, max(chosen.d_format.dtype.itemsize, 4))
-    if c is None or (type(c) in (int, float) and c == 0 and math.copysign(1, c) > 0):
+    if c is None or (isinstance(c, int | float) and c == 0 and math.copysign(1, c) > 0):
         addend = np.ndarray((*batch, m, n), chosen.c_format.word_dtype, _ZERO, 0, (0,) * (len(batch) + 2))
     else:
         addend = operand_words(as_array(c, "c"), chosen.c_format, "c", strict=strict)
@@ -138,4 +154,8 @@ def _product(
     block_scales = scale_words(chosen, scales, shape)
     operands = Operands(broadcast(a, (*batch, m, k), "a"), broadcast(b, (*batch, k, n), "b"), block_scales)
     operands = sparse_operands(chosen, operands, kept)
-    return multiply(chosen, operands, addend, threads=threads).view(chosen.d_format.dtype).reshape(result)
+    if device:
+        d: Array = gpu.multiply(chosen, operands, addend, device=device)
+    else:
+        d = multiply(chosen, operands, addend, threads=threads)
+    return d.view(chosen.d_format.dtype).reshape(result)

@@ -11,8 +11,9 @@ import numpy as np
 from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.formats import INT32
 from mxemu.matrices.text import Line, Lines, Place, batches
+from mxemu.matrices.words import ANY_ZERO
 from mxemu.results.entries import entry, json_line, published_labels
-from mxemu.results.record import ANY_ZERO, MAX_K, Labels, ResultSet, Tiles
+from mxemu.results.record import MAX_K, Labels, ResultSet, Tiles
 from mxemu.results.rows import parse_arrays
 
 

@@ -58,7 +58,7 @@ class Labels:
     def of(cls, chosen: Unit, **others: Any) -> "Labels":
         """A unit's architecture, instruction and formats, with the device, origin and so on as given."""
         names = ("arch", "instruction", "a_format", "b_format", "c_format", "d_format", "scaling")
-        switches = {"sparse": chosen.sparsity is not None, "saturate": _saturates(chosen)}
+        switches: dict[str, Any] = {"sparse": chosen.sparsity is not None, "saturate": _saturates(chosen)}
         return cls(**{name: getattr(chosen, name) for name in names} | switches | others)
 
     @property

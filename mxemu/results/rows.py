@@ -10,8 +10,8 @@ import numpy as np
 
 from mxemu.formats import Array, Format
 from mxemu.matrices.text import Line, Lines, Place, batches, fault
-from mxemu.matrices.words import EITHER_ZERO, FieldError, parse_results, parse_words
-from mxemu.results.record import ANY_NAN, ANY_ZERO, Labels, Tiles
+from mxemu.matrices.words import ANY_NAN, ANY_ZERO, EITHER_ZERO, FieldError, parse_results, parse_words
+from mxemu.results.record import Labels, Tiles
 
 _PUNCTUATION = str.maketrans(dict.fromkeys(",;|\"'[]", " "))
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")

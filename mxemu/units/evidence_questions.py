@@ -1,7 +1,6 @@
 """What no public result settles, and the units that each question concerns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 from mxemu.formats import BF16, FP16, FP32, FP64, TF32, Format
@@ -10,21 +9,29 @@ from mxemu.rules.record import Rule
 GUESS = "A guess:"
 
 
-@dataclass(frozen=True)
 class Catalogued(Protocol):
     """What evidence reads of a unit. A unit offers its evidence, so this module cannot import its class."""
 
-    arch: str
-    instruction: str
-    a_format: Format
-    b_format: Format
-    d_format: Format
-    shape: tuple[int, int, int]
-    scaling: object
-    sparsity: object
-    rule: Rule
-    custom: bool
-
+    @property
+    def arch(self) -> str: ...
+    @property
+    def instruction(self) -> str: ...
+    @property
+    def a_format(self) -> Format: ...
+    @property
+    def b_format(self) -> Format: ...
+    @property
+    def d_format(self) -> Format: ...
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+    @property
+    def scaling(self) -> object: ...
+    @property
+    def sparsity(self) -> object: ...
+    @property
+    def rule(self) -> Rule: ...
+    @property
+    def custom(self) -> bool: ...
     @property
     def formats_label(self) -> str: ...
 

@@ -38,3 +38,12 @@ def test_list_refuses_what_does_not_exist():
     assert "near: MI300" in refusal("list", "mi301")
     assert "e4m3fnuz" in refusal("list", "mi300x", "--fmt", "e4m3")
     assert "no GPU has an instruction for fp16,int8" in refusal("list", "--fmt", "fp16,int8")
+
+
+def test_features_stand_side_by_side():
+    rows = run("list", "--features", "v100", "a100,mi300x", "--fmt", "fp16", "--style", "csv").splitlines()
+    assert rows[0] == "Feature,v100,a100,mi300x"
+    every = report("list", "--features", "--fmt", "tf32")["units"]
+    assert {"cdna3", "ampere"} < {entry["name"] for entry in every} < set(ARCHITECTURES) - {"volta"}
+    assert "no instruction for bf16" in refusal("list", "--features", "v100", "a100", "--fmt", "bf16")
+    assert "--fmt" in refusal("list", "--features", "v100")

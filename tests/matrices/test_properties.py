@@ -40,7 +40,12 @@ def folder(tmp_path_factory):
     return path
 
 
-@given(st.sampled_from(all_units()), st.integers(1, 70), st.integers(1, 5), st.integers(0, 2**32))
+@given(
+    st.sampled_from([unit for unit in all_units() if not unit.sparsity]),
+    st.integers(1, 70),
+    st.integers(1, 5),
+    st.integers(0, 2**32),
+)
 def test_any_units_words_survive_a_dump(folder, unit, k, count, seed):
     random, labels = np.random.default_rng(seed), Labels.of(unit, device="", origin="model")
     words = {

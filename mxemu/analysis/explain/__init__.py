@@ -14,7 +14,7 @@ from mxemu.formats import UE4M3, UE8M0, Array
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.ops.arrays import as_array, checked_threads
 from mxemu.ops.gemm.problem import Problem, problem_of
-from mxemu.ops.products import choose_unit
+from mxemu.ops.scales import choose_unit
 from mxemu.ops.shapes import product_shape
 from mxemu.units.lookup import ArchLike, unit
 from mxemu.units.plan import Plan, checked_plan
