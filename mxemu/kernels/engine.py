@@ -19,7 +19,6 @@ from mxemu.kernels.parallel import Checkpoint, run_all
 from mxemu.kernels.simd import program as simd
 from mxemu.kernels.simd.carriers import widened
 from mxemu.kernels.simd.driver import TILE_COLUMNS, TILE_ROWS
-from mxemu.kernels.simd.guard import has_simd_path
 from mxemu.rules.named import FmaRule
 from mxemu.tasks import available_cpus, stop_if_abandoned
 from mxemu.units.record import Shape, Unit
@@ -101,30 +100,29 @@ def _run_simd(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Ch
     simd.run(unit, operands, c, d, checkpoint)
     # The SIMD path knows where a result is NaN, but not its payload.
     if unit.datapath.nans and not operands.promotion and (nans := unit.d_format.is_nan(d)).any():
-        whole = _Tile(operands, c, d)
-        if d.ndim < 3:
-            whole, nans = _Tile(operands.map(lambda x: x[None]), c[None], d[None]), nans[None]
-        for_rows, for_columns = nans.any(axis=(0, 2)), nans.any(axis=(0, 1))
-        tile = (slice(None), *(slice(x.argmax(), len(x) - x[::-1].argmax()) for x in (for_rows, for_columns)))
-        part = whole.operands.select(*tile, slice(0, operands.a.shape[-1]))
-        _run_general(unit, part, whole.c[tile], whole.d[tile], checkpoint)
+        batched = (None,) * (3 - d.ndim)
+        _run_general(
+            unit, operands.map(lambda x: x[batched]), c[batched], d[batched], checkpoint, nans[batched]
+        )
 
 
-def _run_general(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+def _run_general(
+    unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint, wanted: Array | None = None
+) -> None:
     # This imports Numba, which the SIMD path does without.
     from mxemu.kernels.general import run
 
-    run(unit, operands, c, d, checkpoint)
+    run(unit, operands, c, d, checkpoint, np.broadcast_to(True, d.shape) if wanted is None else wanted)
 
 
 def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
     if path == "auto" and unit.custom:
         spent = _work_spent(unit)
         spent[0] += work + _CALL_OVERHEAD
-        return spent[0] >= _WORTH_COMPILING and has_simd_path(unit)
-    if path == "simd" and not has_simd_path(unit):
+        return spent[0] >= _WORTH_COMPILING and simd.has_simd_path(unit)
+    if path == "simd" and not simd.has_simd_path(unit):
         raise InputError(f"{unit} has no SIMD path")
-    return path != "general" and has_simd_path(unit)
+    return path != "general" and simd.has_simd_path(unit)
 
 
 @lru_cache(maxsize=256)

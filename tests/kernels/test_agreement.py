@@ -10,6 +10,7 @@ from mxemu.formats import FP32
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands, Scales
 from mxemu.kernels.simd import guard
+from mxemu.kernels.simd.program import has_simd_path
 from mxemu.units.architectures import all_units
 from tests.kernels.operands import (
     ACCUMULATOR_EDGES,
@@ -30,7 +31,7 @@ def distinct(units):
 
 def assert_agreement(unit, operands, c, *, sampled, note=""):
     general = multiply(unit, operands, c, path="general")
-    if guard.has_simd_path(unit):
+    if has_simd_path(unit):
         simd = multiply(unit, operands, c, path="simd")
         assert np.array_equal(simd, general), f"{note}: SIMD differs at {np.argwhere(simd != general)[:3]}"
     for flat in np.linspace(0, general.size - 1, sampled).astype(int):
@@ -42,7 +43,7 @@ def assert_agreement(unit, operands, c, *, sampled, note=""):
 @settings(max_examples=2)
 @given(seed=st.integers(0, 2**32), instructions=st.integers(1, 3), short=st.integers(0, 3))
 def test_every_catalogued_unit(unit, seed, instructions, short):
-    assert guard.has_simd_path(unit)
+    assert has_simd_path(unit)
     k = max(instructions * unit.shape.k - short, 1)
     seed += sum(str(unit).encode())
     for aim in AIMS:

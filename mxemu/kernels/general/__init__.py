@@ -18,8 +18,8 @@ _FACTORS_PER_CALL = 1 << 15
 _TILE_EDGE = 64
 
 
-def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
-    """Set the words d[t, i, j]. `checkpoint` is called often."""
+def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint, wanted: Array) -> None:
+    """Set the words d[t, i, j] that are wanted. `checkpoint` is called often."""
     count, rows, depth = operands.a.shape
     columns = d.shape[2]
     edges = min(rows, _TILE_EDGE) + min(columns, _TILE_EDGE)
@@ -27,11 +27,13 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoi
     slab = max(_FACTORS_PER_CALL // edges // period, 1) * period
     batch = max(_FACTORS_PER_CALL // (edges * min(slab, depth + period)), 1)
     for tile in product(spans(count, batch), spans(rows, _TILE_EDGE), spans(columns, _TILE_EDGE)):
-        totals = c[tile].astype(np.int64, order="C")
+        totals, chosen = c[tile].astype(np.int64, order="C"), wanted[tile].copy()
+        if not chosen.any():
+            continue
         for ks in spans(depth, slab):
             checkpoint()
-            _chain(unit, operands.select(*tile, ks), totals, opens_chain=ks.start == 0)
-        d[tile] = totals
+            _chain(unit, operands.select(*tile, ks), totals, chosen, opens_chain=ks.start == 0)
+        np.copyto(d[tile], totals, "unsafe", where=chosen)
 
 
 def factors(words: Array, side: int, formats: Array, length: int, scales: Array | None, block: int) -> Array:
@@ -51,7 +53,7 @@ def _tables(unit: Unit) -> tuple[Array, Array]:
     return encode(unit.datapath), encode_nans(unit.datapath)
 
 
-def _chain(unit: Unit, operands: Operands, totals: Array, *, opens_chain: bool) -> None:
+def _chain(unit: Unit, operands: Operands, totals: Array, wanted: Array, *, opens_chain: bool) -> None:
     c_format = unit.c_format if opens_chain else unit.d_format
     formats = layouts(unit.a_format, unit.b_format, c_format, unit.d_format, unit.formats.scale)
     depth, spread = operands.a.shape[2], 2 if unit.sparsity else 1
@@ -66,4 +68,4 @@ def _chain(unit: Unit, operands: Operands, totals: Array, *, opens_chain: bool) 
         # Padding names padding.
         named = np.full(a.shape, length * spread - 1)
         named[..., :depth] = operands.named_k()
-    chain_tile(a, b, named, totals, *_tables(unit), formats, np.empty(length, FACTOR), new_scratch())
+    chain_tile(a, b, named, totals, wanted, *_tables(unit), formats, np.empty(length, FACTOR), new_scratch())

@@ -92,16 +92,19 @@ def chain_tile(
     b: Array,
     named: Array,
     totals: Array,
+    wanted: Array,
     table: Array,
     nans: Array,
     formats: Array,
     gathered: Array,
     scratch: Scratch,
 ) -> None:
-    """Continue the words totals[t, i, j] over a[t, i] and b[t, j]; if sparse, b[t, j, named[t, i]]."""
+    """Continue the wanted words totals[t, i, j] over a[t, i] and b[t, j]; if sparse, b[t, j, named[t, i]]."""
     for t in range(a.shape[0]):
         for i in range(a.shape[1]):
             for j in range(b.shape[1]):
+                if not wanted[t, i, j]:
+                    continue
                 column = b[t, j]
                 if named.size:
                     for k in range(a.shape[2]):

@@ -1,13 +1,17 @@
 """A block is the accumulators of one panel of a by one panel of b, laid out [row][lane]."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from mxemu.formats import FP64, Format
-from mxemu.kernels.simd.guard import accumulator_window, has_guarded_form
+from mxemu.formats import FP64
+from mxemu.kernels.simd.floats import is_finite
+from mxemu.kernels.simd.guard import Form, accumulator_window, forms, growth, stays_finite
 from mxemu.kernels.simd.ir import (
     F32,
     F64,
+    I8,
     I16,
     I32,
     I64,
@@ -19,48 +23,84 @@ from mxemu.kernels.simd.ir import (
     minimum,
     where,
 )
-from mxemu.kernels.simd.panels import EXPONENTS, SCALES, TWIN_EXPONENTS, VALUES, WILD
-from mxemu.kernels.simd.steps import Factors, Step, factor_type, go_on
-from mxemu.units.rules import LoweredRule, Rule
+from mxemu.kernels.simd.panels import (
+    DOUBLES,
+    EXPONENTS,
+    KEPT,
+    LARGEST,
+    LAST_PLACE,
+    OUTSIDE,
+    SINGLES,
+    TOTAL,
+    TWIN_EXPONENTS,
+)
+from mxemu.kernels.simd.steps import step
+from mxemu.kernels.simd.terms import Factors, Terms
+from mxemu.units.record import Unit
+
+_SHORT_STRIDE = 8
 
 
 class Chain(NamedTuple):
-    """All that a block's code depends on. Units that differ only in their operands' formats share it."""
+    """All that a block's code depends on."""
 
-    rule: Rule
-    c_format: Format
-    d_format: Format
-    scale_block: int
-    """0 without scales."""
-    stride: int
-    """How many k a row takes between loading and storing its accumulators: a whole number of steps."""
+    unit: Unit
     lanes: int
     converts_half: bool
     """Whether the processor has instructions between float32 and fp16."""
     paired: bool
-    """Whether each lane has its own row of a, as in independent dot products."""
+    """Whether each lane has its own row of a, as in independent dot products. Then b is never sparse."""
 
     @property
     def carrier(self) -> Type:
-        return F64 if self.d_format is FP64 else F32
+        return F64 if self.unit.d_format is FP64 else F32
+
+    @property
+    def gathers(self) -> bool:
+        return bool(self.unit.sparsity) and not self.paired
+
+    @property
+    def has_doubles(self) -> bool:
+        return bool(self.unit.scaling) or FP64 in (self.unit.a_format, self.unit.b_format)
+
+    @property
+    def stride(self) -> int:
+        """How many k a row takes between loading and storing its accumulators: a whole number of steps."""
+        unit = self.unit
+        if any(node.align or len(node.terms) > 2 for node in unit.datapath.sums):
+            return unit.step
+        # These steps are so short that loading and storing c would take as long.
+        steps = unit.products_in(unit.shape.k) // unit.step
+        return unit.step * math.gcd(max(_SHORT_STRIDE // unit.step, 1), steps)
 
 
 def block_source(chain: Chain) -> str:
     """A function (block, rows, a's panel, b's panel, depth, whether k starts at 0) that advances a block."""
     code = BlockCode(chain)
-    least, tame = code.inspect()
-    infinity = least.function.constant(math.inf, chain.carrier).bits()
-    # Nothing changes a NaN. Within the guard nothing changes an Inf either, except a lowered sum,
-    # which can overflow before c joins it.
-    alive = (~(least > infinity)).any()
-    changing = alive if isinstance(chain.rule, LoweredRule) else (least < infinity).any()
-    if has_guarded_form(chain.rule, chain.d_format):
-        with code.function.when(changing & tame):
-            code.advance(guarded=True)
-        alive = alive & ~tame
-    with code.function.when(alive):
-        code.advance(guarded=False)
+    found = code.inspect()
+    *guarded, wide = forms(chain.unit)
+    # Nothing changes a NaN.
+    waiting = ~found.all_nan
+    for form in guarded:
+        holds = found.close if form == Form.CLOSE else found.in_windows
+        if stays_finite(chain.unit):
+            with code.function.when(waiting & holds & found.some_finite), code.specials_set_aside(found):
+                code.advance(form)
+        else:
+            with code.function.when(waiting & holds):
+                code.advance(form)
+        waiting = waiting & ~holds
+    with code.function.when(waiting):
+        code.advance(wide)
     return code.function.source()
+
+
+class _Findings(NamedTuple):
+    all_nan: Value
+    some_finite: Value
+    some_special: Value
+    in_windows: Value
+    close: Value
 
 
 class BlockCode:
@@ -68,90 +108,131 @@ class BlockCode:
         self.chain, self.function = chain, Function(6)
         self.block, self.rows, self.a, self.b, self.depth, self.opens_chain = self.function.arguments
 
-    def _row(self, row: Value) -> Value:
-        return self.block + row * (self.chain.lanes * self.chain.carrier.size)
+    def _row(self, row: Value, block: Value | None = None) -> Value:
+        return (self.block if block is None else block) + row * (self.chain.lanes * self.chain.carrier.size)
 
-    def inspect(self) -> tuple[Value, Value]:
-        """The word of each lane's least magnitude, and whether the guard holds."""
+    def inspect(self) -> _Findings:
+        """What the accumulators and the panels allow."""
         chain, function = self.chain, self.function
         zero = function.constant(0, chain.carrier, chain.lanes)
-        low, high = accumulator_window(chain.rule)
         # Magnitudes order as their words do. Two offsets wrap the exempt ones out of each comparison.
-        top = (1 << chain.carrier.bits - 1) - 1
-
-        def zero_last(x: Value) -> Value:
-            return abs(x).bits() + top
-
-        def specials_first(x: Value) -> Value:
-            return abs(x).bits() + (1 << chain.carrier.fraction_bits)
-
-        least = Variable(zero.bits() + top)
-        smallest, largest = Variable(zero_last(zero)), Variable(specials_first(zero))
+        zero_last, specials_first = (1 << chain.carrier.bits - 1) - 1, 1 << chain.carrier.fraction_bits
+        least, smallest = Variable(zero.bits() + zero_last), Variable(zero.bits() + zero_last)
+        greatest, largest = Variable(zero.bits()), Variable(zero.bits() + specials_first)
         for row in function.range(self.rows):
-            c = self._row(row).load(chain.carrier, chain.lanes)
-            least.set(minimum(least.get(), abs(c).bits()))
-            smallest.set(minimum(smallest.get(), zero_last(c)))
-            largest.set(maximum(largest.get(), specials_first(c)))
-        too_small = smallest.get() < zero_last(zero.like(low))
-        too_large = largest.get() > specials_first(zero.like(high))
-        tame = ~(too_small | too_large).any()
-        for offset in (WILD, SCALES + WILD) if chain.scale_block else (WILD,):
-            tame = tame & ((self.a + offset).load(I64) | (self.b + offset).load(I64)).equals(0)
-        return least.get(), tame
+            word = abs(self._row(row).load(chain.carrier, chain.lanes)).bits()
+            least.set(minimum(least.get(), word))
+            greatest.set(maximum(greatest.get(), word))
+            smallest.set(minimum(smallest.get(), word + zero_last))
+            largest.set(maximum(largest.get(), word + specials_first))
+        infinity = zero.like(math.inf).bits()
+        low, high = (zero.like(limit).bits() for limit in accumulator_window(chain.unit))
+        outside = ((smallest.get() < low + zero_last) | (largest.get() > high + specials_first)).any()
+        in_windows = ~outside & ((self.a + OUTSIDE).load(I64) | (self.b + OUTSIDE).load(I64)).equals(0)
+        c_sizes = (smallest.get() - zero_last).as_float(), (largest.get() - specials_first).as_float()
+        return _Findings(
+            all_nan=~(~(least.get() > infinity)).any(),
+            some_finite=(least.get() < infinity).any(),
+            some_special=(~(greatest.get() < infinity)).any(),
+            in_windows=in_windows,
+            close=in_windows & self._is_close(*(size.to(F64) for size in c_sizes)),
+        )
 
-    def advance(self, *, guarded: bool) -> None:
+    def _is_close(self, smallest_c: Value, largest_c: Value) -> Value:
+        """Whether, in each lane, every sum of this chunk is a multiple of some unit, and below 2^53 of it."""
+
+        def measure(panel: Value, part: int) -> Value:
+            return (panel + part).load(F32).to(F64)
+
+        unit = measure(self.a, LAST_PLACE) * measure(self.b, LAST_PLACE)
+        # c's last place is above this; a lane of zeros has none.
+        unit = where(smallest_c > 0, minimum(smallest_c * 2.0**-24, unit), unit)
+        bound = largest_c + measure(self.a, TOTAL) * measure(self.b, LARGEST)
+        return ~(bound * (growth(self.chain.unit) * 1.001) > unit * 2.0**53).any()
+
+    @contextmanager
+    def specials_set_aside(self, found: _Findings) -> Iterator[None]:
+        """Finite terms never change an Inf or NaN, so the steps may see zeros in their places."""
         chain, function = self.chain, self.function
-        real, step = factor_type(chain.rule, chain.d_format, guarded), chain.rule.step
+        saved = function.stack_memory(chain.lanes**2 * chain.carrier.size)
+        with function.when(found.some_special):
+            for row in function.range(self.rows):
+                c = self._row(row).load(chain.carrier, chain.lanes)
+                self._row(row, saved).store(c)
+                self._row(row).store(where(is_finite(c), c, 0))
+        yield
+        with function.when(found.some_special):
+            for row in function.range(self.rows):
+                c, d = (self._row(row, block).load(chain.carrier, chain.lanes) for block in (saved, None))
+                self._row(row).store(where(is_finite(c), d, c))
+
+    def advance(self, form: Form) -> None:
+        chain, function, unit = self.chain, self.function, self.chain.unit
         # Rows are the inner loop, because a row's steps wait for each other and its neighbours' do not.
         for start in function.range(self.depth, chain.stride):
-            ks = [start + offset for offset in range(0, chain.stride, step)]
+            ks = [start + offset for offset in range(0, chain.stride, unit.step)]
             emins = [self._c_emin(k) for k in ks]
-            columns = [self._factors(self.b, k, None, real) for k in ks]
-            if real != chain.carrier or chain.scale_block:
-                columns = [_read_now(factors, step) for factors in columns]
+            columns = [None if chain.gathers else self._columns(k) for k in ks]
             rows = _Passes(self.rows, chain.lanes)
-            pause = go_on if chain.paired else rows.pause
             c = self._row(rows.row).load(chain.carrier, chain.lanes)
             for k, c_emin, b in zip(ks, emins, columns, strict=True):
-                a = self._factors(self.a, k, None if chain.paired else rows, real)
-                code = Step(chain.rule, chain.d_format, guarded, chain.converts_half, a, b, pause)
-                c = code.result(c, c_emin)
+                a = self._factors(self.a, k) if chain.paired else self._row_factors(k, rows)
+                b = b or self._factors(self.b, k, rows)
+                next_pass = list if chain.paired else rows.next_pass
+                c = step(Terms(unit, form, a, b, c_emin, chain.converts_half, next_pass), c)
             self._row(rows.row).store(c)
             rows.close()
 
     def _c_emin(self, k: Value) -> Value | int:
-        given, later = self.chain.c_format.emin, self.chain.d_format.emin
+        given, later = self.chain.unit.c_format.emin, self.chain.unit.d_format.emin
         if given == later:
             return given
         return where(k < self.opens_chain, self.function.constant(given, I32), later)
 
-    def _factors(self, panel: Value, start: Value, rows: "_Passes | None", real: Type) -> Factors:
-        """All of a panel's lanes from k = start on, or the current row's scalars."""
-        chain = self.chain
+    def _value(self, panel: Value, index: Value, offset: int, real: Type, lanes: int) -> Value:
+        part, stored = (DOUBLES, F64) if real == F64 and self.chain.has_doubles else (SINGLES, F32)
+        return (panel + index * stored.size + (part + offset * stored.size)).load(stored, lanes).to(real)
 
-        def read(part: int, element: Type, first: Value, k: int = 0) -> Value:
-            index = first * chain.lanes if rows is None else first * chain.lanes + rows.row
-            address = panel + index * element.size + (part + k * chain.lanes * element.size)
-            return address.load(element, chain.lanes if rows is None else 1)
+    def _row_factors(self, start: Value, rows: "_Passes") -> Factors:
+        """The scalars of the current row of a, from k = start on."""
+        lanes = self.chain.lanes
 
-        # Every k of a run lies in one scale block.
-        run = math.gcd(chain.rule.step, chain.scale_block)
-
-        def scale(part: int, element: Type, run_index: int) -> Value:
-            return read(SCALES + part, element, (start + run_index * run) // chain.scale_block)
-
-        def value(k: int) -> Value:
-            own = read(VALUES, chain.carrier, start, k).to(real)
-            return own * scale(VALUES, F32, k // run).to(real) if chain.scale_block else own
+        def value(k: int, real: Type) -> Value:
+            return self._value(self.a, start * lanes + rows.row, k * lanes, real, 1)
 
         def exponent(k: int) -> Value:
-            if chain.scale_block:
-                return read(EXPONENTS, I16, start, k) + scale(EXPONENTS, I16, k // run)
-            if rows is None:
-                return read(EXPONENTS, I16, start, k)
-            return read(TWIN_EXPONENTS, I32, start, k).spread(chain.lanes // 2).split(I16)
+            address = self.a + (start * lanes + rows.row) * I32.size + (TWIN_EXPONENTS + k * lanes * I32.size)
+            return address.load(I32).spread(lanes // 2).split(I16)
 
         return Factors(value, exponent)
+
+    def _factors(self, panel: Value, start: Value, naming: "_Passes | None" = None) -> Factors:
+        """All of a panel's lanes from k = start on; or at the k that the current row of a names."""
+        lanes = self.chain.lanes
+
+        def place(k: int) -> tuple[Value, int]:
+            if naming is None:
+                return start * lanes, k * lanes
+            kept = (self.a + (start * lanes + naming.row) + (KEPT + k * lanes)).load(I8).to(
+                I64, signed=False
+            ) & 7
+            if self.chain.unit.step % 4:
+                return ((start + k) // 4 * 8 + kept) * lanes, 0
+            return (start * 2 + kept) * lanes, k // 4 * 8 * lanes
+
+        def exponent(k: int) -> Value:
+            index, offset = place(k)
+            return (panel + index * I16.size + (EXPONENTS + offset * I16.size)).load(I16, lanes)
+
+        return Factors(lambda k, real: self._value(panel, *place(k), real, lanes), exponent)
+
+    def _columns(self, start: Value) -> Factors:
+        """b's factors. Any that a step wants widened are widened once, for all the rows to come."""
+        factors = self._factors(self.b, start)
+        if self.chain.has_doubles:
+            return factors
+        doubles = [factors.value(k, F64) for k in range(self.chain.unit.step)]
+        return factors._replace(value=lambda k, real: doubles[k] if real == F64 else factors.value(k, real))
 
 
 class _Passes:
@@ -172,7 +253,7 @@ class _Passes:
     def close(self) -> None:
         next(self._loop, None)
 
-    def pause(self, *values: Value) -> list[Value]:
+    def next_pass(self, values: list[Value]) -> list[Value]:
         sizes = [value.lanes * value.type.size for value in values]
         arrays = [self._rows.function.stack_memory(self._most_rows * size) for size in sizes]
         for value, size, array in zip(values, sizes, arrays, strict=True):
@@ -183,9 +264,3 @@ class _Passes:
             (array + self.row * size).load(value.type, value.lanes)
             for value, size, array in zip(values, sizes, arrays, strict=True)
         ]
-
-
-def _read_now(factors: Factors, count: int) -> Factors:
-    """Convert and scale once, for all the rows to come."""
-    values, exponents = ([read(k) for k in range(count)] for read in factors)
-    return Factors(values.__getitem__, exponents.__getitem__)

@@ -24,7 +24,7 @@ from mxemu.kernels.simd.ir import (
     where,
 )
 from mxemu.kernels.simd.panels import load_values
-from mxemu.units.rules import ROUNDINGS
+from mxemu.rules.datapath import ROUNDINGS
 
 _LANES = 8
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
+from mxemu.kernels.simd.guard import MAX_CHUNK
 from mxemu.kernels.simd.ir import F32, F64, I64, INTEGERS, Function, Type, Value, intrinsic, where
-from mxemu.kernels.simd.panels import MAX_CHUNK, MAX_LANES, PANEL_BYTES, SCALES
+from mxemu.kernels.simd.panels import KEPT, MAX_LANES, PANEL_BYTES
 
 # A tile's accumulators and its panels of a stay in the second-level cache.
 TILE_ROWS, TILE_COLUMNS = 256, 512
@@ -13,7 +14,8 @@ MIN_LANES = 16
 
 _TILE_BYTES = TILE_ROWS * TILE_COLUMNS * F64.size
 _WORDS = _TILE_BYTES
-_PANELS = _WORDS + MAX_CHUNK * MAX_LANES * F64.size
+_SCALE_WORDS = _WORDS + MAX_CHUNK * MAX_LANES * F64.size
+_PANELS = _SCALE_WORDS + MAX_CHUNK * MAX_LANES
 SCRATCH_BYTES = _PANELS + (1 + TILE_ROWS // MIN_LANES) * PANEL_BYTES
 
 Number = TypeVar("Number", int, Value)
@@ -32,7 +34,6 @@ class Side(NamedTuple, Generic[Number]):
     """One operand. A view that is not in use holds zeros."""
 
     decoder: Number
-    scale_decoder: Number
     word_size: Number
     words: View[Number]
     scales: View[Number]
@@ -56,6 +57,7 @@ class Job(NamedTuple, Generic[Number]):
     """The promotion interval."""
     c: View[Number]
     d: View[Number]
+    kept: View[Number]
     a: Side[Number]
     b: Side[Number]
 
@@ -68,6 +70,8 @@ class Walk(NamedTuple):
     paired: bool
     scale_block: int
     promoted: bool
+    gathers: bool
+    """Whether b has two k for each of a's, and `kept` chooses."""
 
 
 def copier_source() -> str:
@@ -113,10 +117,10 @@ def _read_job(numbers: Iterator[Value]) -> Job[Value]:
         return [next(numbers) for _ in range(how_many)]
 
     def side() -> Side[Value]:
-        return Side._make([*some(3), *(View._make(some(4)) for _ in range(3))])
+        return Side._make([*some(2), *(View._make(some(4)) for _ in range(3))])
 
     return Job._make(
-        [*some(Job._fields.index("c")), View._make(some(4)), View._make(some(4)), side(), side()]
+        [*some(Job._fields.index("c")), *(View._make(some(4)) for _ in range(3)), side(), side()]
     )
 
 
@@ -213,8 +217,11 @@ class _TileCode(NamedTuple):
             if not walk.paired:
                 for row, rows in function.spans(self.rows, walk.lanes):
                     self._pack(a_panel(row), job.a, self.row + row, rows, k, given, padded)
+                    if walk.gathers:
+                        origin, byte = self._at(job.kept, k, self.row + row), function.constant(1)
+                        self._gather(a_panel(row) + KEPT, job.kept, origin, given, rows, byte, padded)
             for column, lanes in self._column_panels():
-                self._pack(b_panel, job.b, self.column + column, lanes, k, given, padded)
+                self._pack(b_panel, job.b, self.column + column, lanes, k, given, padded, 1 + walk.gathers)
                 if walk.paired:
                     self._pack(a_panel(self.row), job.a, self.column + column, lanes, k, given, padded)
                 opens_chain = where(k.equals(0), job.opens_chain, 0)
@@ -231,17 +238,18 @@ class _TileCode(NamedTuple):
         k: Value,
         given: Value,
         padded: Value,
+        spread: int = 1,
     ) -> None:
-        """Decode `given` k of some rows or columns, and +0 for the rest of `padded`."""
-        words = self.scratch + _WORDS
-        self._gather(words, side.words, self._at(side.words, k, first), given, lanes, side.word_size, padded)
-        side.decoder.call(words, padded, panel)
+        """Decode `given` k of some rows or columns, and +0 for the rest of `padded`; `spread` for each k."""
+        words, scales = self.scratch + _WORDS, self.scratch + _SCALE_WORDS
         if block := self.walk.scale_block:
             origin, byte = self._at(side.scales, k // block, first), self._function.constant(1)
             self._gather(
-                words, side.scales, origin, _ceiling(given, block), lanes, byte, _ceiling(padded, block)
+                scales, side.scales, origin, _ceiling(given, block), lanes, byte, _ceiling(padded, block)
             )
-            side.scale_decoder.call(words, _ceiling(padded, block), panel + SCALES)
+        origin, given, padded = self._at(side.words, k * spread, first), given * spread, padded * spread
+        self._gather(words, side.words, origin, given, lanes, side.word_size, padded)
+        side.decoder.call(words, scales, padded, panel)
 
     def _promote(self, totals: Value, pieces: Value, index: Value) -> None:
         function, width, words = self._function, self.walk.lanes, self.scratch + _WORDS

@@ -45,16 +45,19 @@ def power_of_two(exponent: Value, real: Type) -> Value:
     return (field << real.fraction_bits).as_float()
 
 
-def with_sign_of(x: Value, magnitude: float) -> Value:
+def with_sign_of(x: Value, magnitude: Operand) -> Value:
     return intrinsic("copysign", magnitude, x)
 
 
 def round_to_integer(x: Value, rounding: str) -> Value:
+    if rounding == "odd":
+        # Between two integers, the odd one is 1 above twice the floor of half.
+        return where(intrinsic("floor", x).equals(x), x, intrinsic("floor", x * 0.5) * 2 + 1)
     return intrinsic(_TO_INTEGER[rounding], x)
 
 
 def round_normal(x: Value, bits: int, rounding: str) -> Value:
-    """A finite x with `bits` fraction bits, in an unbounded exponent range."""
+    """A finite x with `bits` fraction bits, at least one, in an unbounded exponent range."""
     lost = x.type.fraction_bits - bits
     if lost <= 0:
         return x
@@ -64,22 +67,17 @@ def round_normal(x: Value, bits: int, rounding: str) -> Value:
         word = word + (word >> lost & 1) + (mask >> 1)
     elif rounding == "rna":
         word = word + (1 << lost - 1)
+    elif rounding == "odd":
+        word = word | (word & mask) + mask
     elif rounding != "rz":
         word = where(x < 0 if rounding == "rd" else x > 0, word + mask, word)
     return (word & ~mask).as_float()
 
 
-def round_gradually(x: Value, bits: int, rounding: str, emin: int, *, moderate: bool = False) -> Value:
-    """x with `bits` fraction bits, and fewer below 2^emin.
-
-    `moderate` promises that x is far from its type's overflow, and that a zero's sign does not matter.
-    """
+def round_gradually(x: Value, bits: int, rounding: str, emin: int) -> Value:
+    """x with `bits` fraction bits, and fewer below 2^emin."""
     fraction, bias = x.type.fraction_bits, _bias(x.type)
     leading = (x.bits() & (2 * bias + 1) << fraction).as_float()
-    if rounding == "rne" and bits < fraction - 1 and moderate:
-        # Adding a number with the wanted last place lets the adder do the rounding.
-        offset = maximum(leading, 2.0**emin) * (1.5 * 2.0 ** (fraction - bits))
-        return x + offset - offset
     # The upper limit matters only to Inf and NaN, which any finite unit leaves as they are.
     unit = minimum(maximum(leading, 2.0**emin), 2.0 ** (bias - 1)) * 2.0**-bits
     inverse = ((2 * bias << fraction) - unit.bits()).as_float()

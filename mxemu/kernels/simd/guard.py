@@ -1,89 +1,106 @@
-"""Which units have a SIMD path, and on which data its guarded form is exact."""
+"""What a block's code may assume of its data. A unit has up to three forms, and each block takes the first
+whose assumption holds."""
 
 import math
+from enum import IntEnum
 
-from mxemu.formats import FP16, Format
-from mxemu.kernels.simd.panels import MAX_CHUNK
+from mxemu.formats import FP16, FP64
+from mxemu.rules.datapath import Sum
 from mxemu.units.record import Unit
-from mxemu.units.rules import (
-    ExactRule,
-    FmaRule,
-    FusedRule,
-    GroupedRule,
-    LateAddRule,
-    LoweredRule,
-    PairwiseRule,
-    Rule,
-)
 
+MAX_CHUNK = 128
+"""The most k that a block advances by between two looks at its data."""
+
+
+class Form(IntEnum):
+    WIDE = 0
+    """Any data. Products are float64, where every one is exact and IEEE addition gives the specials."""
+    GUARDED = 1
+    """Operands are finite and within OPERAND_WINDOW, so products are float32 and aligned sums int32, and
+    nothing leaves float32's normal range."""
+    CLOSE = 2
+    """The same, and all terms lie within 53 bits of each other, so that every sum is exact in float64."""
+
+
+class TooWideError(Exception):
+    """The host's floats cannot hold some sum exactly, so the unit has no SIMD path."""
+
+
+OPERAND_WINDOW = (-36, 30)
+"""The exponents of two between which a nonzero scaled operand lies."""
 LOWEST_BIT = -100
 """Under the guard every product, and so every sum, is a multiple of 2^LOWEST_BIT."""
+HIGHEST_SUM = 76
+"""Under the guard no sum reaches 2^HIGHEST_SUM."""
 
-_FLOAT64_BITS = 53
-_CUTS = {
-    "align_bits": "align_rounding",
-    "result_bits": "rounding",
-    "group_bits": "merge_rounding",
-    "sum_bits": "merge_rounding",
-    "c_bits": "merge_rounding",
-}
+SPLIT_WINDOW = (-48, 45)
+"""The last place and the size of all terms in a sum that `exact.py` splits into two float64."""
+
+_OPERAND_BITS = 15
+_MOST_GROWTH = 4
 
 
-def has_simd_path(unit: Unit) -> bool:
-    """True for every catalogued unit. A custom one needs sums that fit a float64, or host operations."""
-    rule = unit.rule
-    old = FusedRule | LateAddRule | ExactRule | PairwiseRule | FmaRule
-    if unit.sparsity or not isinstance(rule, old) or unit.c_format.name == "bf16":
+def forms(unit: Unit) -> list[Form]:
+    """The forms worth having, the quickest first."""
+    sums = unit.datapath.sums
+    if not _can_guard(unit):
+        return [Form.WIDE]
+    only_rounds = stays_finite(unit) and not any(node.align for node in sums)
+    if only_rounds and any(len(node.terms) > 2 for node in sums):
+        return [Form.CLOSE, Form.GUARDED, Form.WIDE]
+    return [Form.GUARDED, Form.WIDE]
+
+
+def _can_guard(unit: Unit) -> bool:
+    datapath = unit.datapath
+    rounds = [node.round for node in datapath.sums if node.round]
+    if max(operand_bits(unit)) > _OPERAND_BITS or unit.d_format is FP64 or growth(unit) > _MOST_GROWTH:
         return False
-    if (unit.d_format.name == "fp64") != (unit.a_format.name == "fp64") or (
-        unit.scaling and not isinstance(rule, FusedRule)
-    ):
+    if unit.d_format is FP16 and (datapath.product_overflow or datapath.product_underflow):
         return False
-    if math.lcm(rule.step, unit.scaling.block if unit.scaling else 1) > MAX_CHUNK:
+    return all(how.over != "clamp" for how in rounds) and all(
+        _aligns_in_range(x, unit.step) for x in datapath.sums
+    )
+
+
+def _aligns_in_range(node: Sum, step: int) -> bool:
+    if not node.align:
+        return True
+    if (node.align.floor or 0) > 0 or not all(-2 <= term.offset <= 4 for term in node.terms):
         return False
-    carries = (4 * rule.step + 2).bit_length()
-    match rule:
-        case LoweredRule() if rule.add_rounding != "rne" or rule.overflow != "inf":
-            return False
-        case GroupedRule():
-            # A product of scaled e2m1 reaches 2^7 times its exponent, where others stay below 2^2.
-            return rule.align_bits + carries + 5 <= _FLOAT64_BITS
-        case FusedRule():
-            return rule.align_bits + carries <= _FLOAT64_BITS
-        case LateAddRule():
-            return (
-                max(rule.align_bits, rule.group_bits, rule.sum_bits, rule.c_bits) + carries <= _FLOAT64_BITS
-            )
-        case ExactRule():
-            return rule.step <= 2 or max(unit.a_format.exponent_bits, unit.b_format.exponent_bits) <= 5
-    like_host = rule.rounding == "rne" and rule.overflow == "inf" and unit.d_format is not FP16
-    return like_host and (isinstance(rule, PairwiseRule) or "products" not in rule.flush)
+    # A complement makes bits below any in its terms. With these limits they stay above LOWEST_BIT.
+    takes_all_leaves = len(node.terms) == step + 1 and not any(isinstance(x, Sum) for x in node.terms)
+    return node.align.cut != "complement" or (
+        takes_all_leaves and all(20 <= node.bits_of(term) <= 24 for term in node.terms)
+    )
 
 
-def has_guarded_form(rule: Rule, result: Format) -> bool:
-    fields = rule.parameters()
-    if isinstance(rule, FmaRule):
-        return False
-    if result is FP16 and (fields.get("product_overflow") or "products" in rule.flush):
-        return False
-    # Rounding up to very few bits, step after step, could carry c out of the guard's range.
-    return all(fields.get(bits, 8) >= 8 or fields[rounding] == "rz" for bits, rounding in _CUTS.items())
+def operand_bits(unit: Unit) -> list[int]:
+    """The significant bits of a scaled a and b."""
+    scale = unit.scaling.format.fraction_bits if unit.scaling else 0
+    return [fmt.fraction_bits + 1 + (scale and scale + 1) for fmt in (unit.a_format, unit.b_format)]
 
 
-def operand_window(rule: Rule) -> int:
-    """The guard wants scaled operands from 2^-window to 2^window. They have at most 10 fraction bits."""
-    # A directed cut must see even the smallest product as nonzero after it is scaled in float32.
-    return 30 if rule.parameters().get("align_rounding") in ("ru", "rd") else -LOWEST_BIT // 2 - 10
+def growth(unit: Unit) -> float:
+    """How much rounding away from zero, step after step, can enlarge a sum within one chunk."""
+    logarithm = 0.0
+    for node in unit.datapath.sums:
+        if node.align and node.align.cut != "rz":
+            highest = max(term.offset for term in node.terms)
+            logarithm += sum(2.0 ** (highest - node.bits_of(term)) for term in node.terms)
+        if node.round and node.round.mode != "rz":
+            logarithm += 2.0 ** -node.round.bits_in(unit.d_format)
+    return math.exp(min(logarithm * max(MAX_CHUNK // unit.step, 1), 100))
 
 
-def scale_window(rule: Rule, operand: Format) -> int:
-    """What the operand's own range leaves of the window."""
-    return operand_window(rule) - max(operand.emax + 1, operand.fraction_bits - operand.emin)
+def stays_finite(unit: Unit) -> bool:
+    """Whether, under the guard, no rounding can overflow or meet a subnormal."""
+    rounds = (node.round for node in unit.datapath.sums if node.round)
+    return all(how.format_in(unit.d_format) is not FP16 for how in rounds)
 
 
-def accumulator_window(rule: Rule) -> tuple[float, float]:
-    """The guard wants each c between these, or zero, or not finite."""
-    if isinstance(rule, ExactRule) and rule.step > 2:
-        return 2.0 ** (-48 + 23), 2.0**45
-    window = operand_window(rule)
-    return 2.0 ** max(LOWEST_BIT + 23, -2 * window), 2.0 ** (2 * window + 12)
+def accumulator_window(unit: Unit) -> tuple[float, float]:
+    """The guard wants each finite c between these, or zero."""
+    if any(not node.align and len(node.terms) > 3 and node.round for node in unit.datapath.sums):
+        return 2.0 ** (SPLIT_WINDOW[0] + 23), 2.0 ** (SPLIT_WINDOW[1] - 2)
+    return 2.0 ** (LOWEST_BIT + 23), 2.0 ** (HIGHEST_SUM - 4)

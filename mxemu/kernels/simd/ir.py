@@ -89,6 +89,10 @@ class Value:
         """A logical shift."""
         return self._binary(other, "lshr")
 
+    def shifted_down(self, other: "Operand") -> "Value":
+        """An arithmetic shift."""
+        return self._binary(other, "ashr")
+
     def __lt__(self, other: "Operand") -> "Value":
         return self._binary(other, "icmp slt", "fcmp olt", BOOL)
 
@@ -140,6 +144,11 @@ class Value:
         if self.lanes == 1:
             return self
         return self.function.call_named(f"llvm.vector.reduce.or.v{self.lanes}i1", BOOL, 1, self)
+
+    def largest(self) -> "Value":
+        """The greatest of the lanes, which are integers."""
+        name = f"llvm.vector.reduce.smax.v{self.lanes}i{self.type.bits}"
+        return self.function.call_named(name, self.type, 1, self)
 
     def _pointer(self) -> "Value":
         return self._cast("inttoptr", Type("ptr", 64))

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from mxemu.formats import FP64, Format, Specials
-from mxemu.kernels.simd.floats import ABSENT, exponent_of, is_finite, power_of_two
+from mxemu.kernels.simd.floats import ABSENT, exponent_of, power_of_two, with_sign_of
+from mxemu.kernels.simd.guard import MAX_CHUNK, OPERAND_WINDOW
 from mxemu.kernels.simd.ir import (
     BOOL,
     F32,
@@ -17,56 +18,97 @@ from mxemu.kernels.simd.ir import (
     Value,
     Variable,
     maximum,
+    minimum,
     where,
 )
 
-MAX_CHUNK = 128
 MAX_LANES = 32
+_ENTRIES = MAX_CHUNK * MAX_LANES
 
-# A panel's parts, as offsets. Block scales have a panel of their own, right after their operand's.
-WILD = 0
-VALUES = 64
-EXPONENTS = VALUES + MAX_CHUNK * MAX_LANES * F64.size
+# A panel's parts, as offsets. It opens with whether some value lies outside the guard's window, and three
+# float32: its largest magnitude, a lane's largest sum of magnitudes, and its least last place.
+OUTSIDE, LARGEST, TOTAL, LAST_PLACE = 0, 8, 12, 16
+SINGLES = 64
+EXPONENTS = SINGLES + _ENTRIES * F32.size
 # Each exponent twice in 32 bits: x86 spreads those over a register as it loads them, unlike 16.
-TWIN_EXPONENTS = EXPONENTS + MAX_CHUNK * MAX_LANES * I16.size
-SCALES = TWIN_EXPONENTS + MAX_CHUNK * MAX_LANES * I32.size
-PANEL_BYTES = 2 * SCALES
+TWIN_EXPONENTS = EXPONENTS + _ENTRIES * I16.size
+DOUBLES = TWIN_EXPONENTS + _ENTRIES * I32.size
+KEPT = DOUBLES + _ENTRIES * F64.size
+PANEL_BYTES = KEPT + _ENTRIES
 
 
 class Reading(NamedTuple):
-    """How a unit reads one operand, or its scales."""
+    """How a unit reads one operand."""
 
     format: Format
     emin: int | None
     """The lowest exponent. With None every nonzero value has exponent 0, so that its scale's is all."""
-    flush: bool
-    window: int
-    """A panel is wild unless each of its values is zero, or from 2^-window to 2^window."""
+    flush: str
+    scale_format: Format | None
+    scale_block: int
+    doubles: bool
+    """Whether the panel holds float64 too, because float32 cannot hold every value."""
+    measured: bool
+    """Whether the panel's three float32 are wanted."""
 
 
 def decoder_source(reading: Reading, lanes: int) -> str:
-    """A function (words, depth, panel) that fills a panel from words[k][lane]."""
-    function, fmt = Function(3), reading.format
-    words, depth, panel = function.arguments
-    wild = Variable(function.constant(0, BOOL, lanes))
-    for first in function.range(depth * lanes, lanes):
+    """A function (words, scales, depth, panel) that fills a panel. Both inputs are laid out as it is."""
+    function, fmt = Function(4), reading.format
+    words, scales, depth, panel = function.arguments
+    outside, sizes = Variable(function.constant(0, BOOL, lanes)), _Sizes(function, lanes)
+    for k in function.range(depth):
+        first = k * lanes
         value = load_values(words + first * fmt.word_dtype.itemsize, fmt, lanes)
-        if reading.flush:
-            value = where(abs(value) < 2.0**fmt.emin, 0, value)
-        (panel + VALUES + first * value.type.size).store(value)
+        if reading.flush != "none":
+            value = where(
+                abs(value) < 2.0**fmt.emin, 0 if reading.flush == "plus" else with_sign_of(value, 0), value
+            )
         if fmt is FP64:
+            (panel + DOUBLES + first * F64.size).store(value)
             continue
-        zero = value.equals(0)
+        zero, double = value.equals(0), value.to(F64)
         if reading.emin is None:
             exponent = where(zero, ABSENT, function.constant(0, I32))
         else:
             exponent = exponent_of(value, reading.emin)
+        last_place = exponent_of(value, fmt.emin) - fmt.fraction_bits
+        if scale_format := reading.scale_format:
+            scale = load_values(scales + k // reading.scale_block * lanes, scale_format, lanes)
+            value, double, zero = value * scale, double * scale.to(F64), zero | scale.equals(0)
+            exponent = exponent + exponent_of(scale, scale_format.emin)
+            last_place = last_place + exponent_of(scale, scale_format.emin) - scale_format.fraction_bits
+        (panel + SINGLES + first * F32.size).store(value)
+        if reading.doubles:
+            (panel + DOUBLES + first * F64.size).store(double)
         (panel + EXPONENTS + first * I16.size).store(exponent.to(I16))
         (panel + TWIN_EXPONENTS + first * I32.size).store(exponent << 16 | exponent & 0xFFFF)
-        outside = (abs(value) > 2.0**reading.window) | (abs(value) < 2.0**-reading.window)
-        wild.set(wild.get() | ~is_finite(value) | (outside & ~zero))
-    (panel + WILD).store(wild.get().any().to(I64, signed=False))
+        # The word of a NaN is above every number's.
+        low, high = (value.like(2.0**limit).bits() for limit in OPERAND_WINDOW)
+        outside.set(outside.get() | (abs(value).bits() > high) | ((abs(value).bits() < low) & ~zero))
+        if reading.measured:
+            sizes.add(abs(value), where(zero, 0 - ABSENT, last_place))
+    (panel + OUTSIDE).store(outside.get().any().to(I64, signed=False))
+    if reading.measured:
+        sizes.store(panel)
     return function.source()
+
+
+class _Sizes:
+    def __init__(self, function: Function, lanes: int) -> None:
+        self.largest, self.total = (Variable(function.constant(0, F32, lanes)) for _ in range(2))
+        self.last_place = Variable(function.constant(OPERAND_WINDOW[1], I32, lanes))
+
+    def add(self, magnitude: Value, last_place: Value) -> None:
+        self.largest.set(maximum(self.largest.get(), magnitude))
+        self.total.set(self.total.get() + magnitude)
+        self.last_place.set(minimum(self.last_place.get(), last_place))
+
+    def store(self, panel: Value) -> None:
+        # Magnitudes order as their words do.
+        (panel + LARGEST).store(self.largest.get().bits().largest())
+        (panel + TOTAL).store(self.total.get().bits().largest())
+        (panel + LAST_PLACE).store(power_of_two(0 - (0 - self.last_place.get()).largest(), F32))
 
 
 def load_values(address: Value, fmt: Format, lanes: int) -> Value:

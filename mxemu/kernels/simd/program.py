@@ -4,33 +4,30 @@ import ctypes
 import math
 import struct
 import threading
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from mxemu.formats import FP16, Array, Format
+from mxemu.formats import Array, Format
 from mxemu.kernels.native import Target, compile_function, host
 from mxemu.kernels.operands import Operands, Scales, spans
 from mxemu.kernels.parallel import Checkpoint
 from mxemu.kernels.simd.blocks import Chain, block_source
 from mxemu.kernels.simd.carriers import carrier_nan, narrowed, widened
 from mxemu.kernels.simd.driver import MIN_LANES, SCRATCH_BYTES, Job, Walk, copier_source, driver_source
-from mxemu.kernels.simd.guard import operand_window, scale_window
+from mxemu.kernels.simd.guard import MAX_CHUNK, Form, TooWideError, forms
 from mxemu.kernels.simd.panels import MAX_LANES, Reading, decoder_source
 from mxemu.units.record import Unit
-from mxemu.units.rules import FmaRule, GroupedRule, LoweredRule, PairwiseRule
 
 _CHUNK = 64
-_STRIDE = 8
 
 # Multiply-adds in one call, which Ctrl-C has to wait for.
 _CALL_WORK = 1 << 27
 
-_UNUSED_VIEWS = (0,) * 8
+_UNUSED_VIEW = (0,) * 4
 _SCALARS = Job._fields.index("c")
-_pack_job = struct.Struct(f"{_SCALARS + 2 * 4 + 2 * 15}q").pack
+_pack_job = struct.Struct(f"{_SCALARS + 3 * 4 + 2 * 14}q").pack
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p)
 
 
@@ -40,57 +37,73 @@ def lanes_of(target: Target) -> int:
 
 
 def chain_of(unit: Unit, target: Target, paired: bool) -> Chain:
-    stride = unit.rule.step
-    if isinstance(unit.rule, FmaRule | PairwiseRule):
-        # These steps are so short that loading and storing c would take as long.
-        stride *= math.gcd(max(_STRIDE // stride, 1), unit.shape.k // stride)
-    block = unit.scaling.block if unit.scaling else 0
     converts_half = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
-    return Chain(
-        unit.rule, unit.c_format, unit.d_format, block, stride, lanes_of(target), converts_half, paired
-    )
+    return Chain(unit, lanes_of(target), converts_half, paired)
+
+
+@lru_cache(maxsize=1024)
+def has_simd_path(unit: Unit) -> bool:
+    """True for every catalogued floating-point unit. Another needs sums that fit a float64."""
+    chain = chain_of(unit, host(), paired=False)
+    # Eight exponent bits and a scale's eight more would take a cut beyond float64's range.
+    scaled_too_far = unit.scaling and max(unit.a_format.exponent_bits, unit.b_format.exponent_bits) > 5
+    if unit.d_format.is_integer or scaled_too_far or _period(chain) > MAX_CHUNK // (1 + chain.gathers):
+        return False
+    try:
+        _block_source(chain)
+    except TooWideError:
+        return False
+    return True
+
+
+def _scale_block(unit: Unit) -> int:
+    return unit.products_in(unit.scaling.block) if unit.scaling else 0
+
+
+def _period(chain: Chain) -> int:
+    """A chunk is a multiple of this."""
+    return math.lcm(chain.stride, _scale_block(chain.unit) or 1, 4 if chain.gathers else 1)
+
+
+_block_source = lru_cache(maxsize=8)(block_source)
 
 
 @lru_cache(maxsize=512)
-def _compiled(source_of: Callable[..., str], *arguments: Any) -> Any:
-    return compile_function(source_of(*arguments), "main", _PROTOTYPE)
+def _compiled(source: str) -> Any:
+    """Many units differ only in what their code does not depend on, and share it here."""
+    return compile_function(source, "main", _PROTOTYPE)
 
 
 class _Program:
     def __init__(self, unit: Unit, paired: bool, promoted: bool) -> None:
         self._functions: list[Any] = []
-        chain = chain_of(unit, host(), paired)
-        self.lanes = chain.lanes
-        self.driver = _compiled(
-            driver_source, Walk(chain.carrier, self.lanes, paired, chain.scale_block, promoted)
-        )
-        period = math.lcm(chain.stride, chain.scale_block or 1)
+        self.chain = chain = chain_of(unit, host(), paired)
+        walk = Walk(chain.carrier, chain.lanes, paired, _scale_block(unit), promoted, chain.gathers)
+        self.driver = _compiled(_driver_source(walk))
         self.constants = (
-            self._address(copier_source),
-            self._address(block_source, chain),
-            max(_CHUNK // period, 1) * period,
-            unit.shape.k,
+            self._address(copier_source()),
+            self._address(_block_source(chain)),
+            max(_CHUNK // _period(chain), 1) * _period(chain),
+            unit.products_in(unit.shape.k),
             int(np.uint64(carrier_nan(unit)).view(np.int64)),
         )
-        self.a, self.b = self._readers(unit, "a", unit.a_format), self._readers(unit, "b", unit.b_format)
+        self.a = self._reader(unit.a_format, unit.datapath.flush_a, _scale_block(unit))
+        self.b = self._reader(unit.b_format, unit.datapath.flush_b, _scale_block(unit) * (1 + chain.gathers))
 
-    def _address(self, source_of: Callable[..., str], *arguments: Any) -> int:
+    def _address(self, source: str) -> int:
         # The program keeps its machine code alive, whatever the cache drops.
-        self._functions.append(_compiled(source_of, *arguments))
+        self._functions.append(_compiled(source))
         return ctypes.cast(self._functions[-1], ctypes.c_void_p).value or 0
 
-    def _readers(self, unit: Unit, name: str, fmt: Format) -> tuple[int, int, int]:
-        rule, scale_decoder = unit.rule, 0
-        emin = (
-            None if isinstance(rule, GroupedRule) else (FP16 if isinstance(rule, LoweredRule) else fmt).emin
-        )
-        reading = Reading(fmt, emin, name in rule.flush, operand_window(rule))
-        if scaling := unit.scaling:
-            scales = Reading(scaling.format, scaling.format.emin, False, scale_window(rule, fmt))
-            scale_decoder = self._address(decoder_source, scales, self.lanes)
-        return self._address(decoder_source, reading, self.lanes), scale_decoder, fmt.word_dtype.itemsize
+    def _reader(self, fmt: Format, flush: str, scale_block: int) -> tuple[int, int]:
+        unit, datapath = self.chain.unit, self.chain.unit.datapath
+        emin = None if datapath.product_exponent == "scales" else (datapath.exponent_format or fmt).emin
+        measured = Form.CLOSE in forms(unit)
+        reading = Reading(fmt, emin, flush, unit.formats.scale, scale_block, self.chain.has_doubles, measured)
+        return self._address(decoder_source(reading, self.chain.lanes)), fmt.word_dtype.itemsize
 
 
+_driver_source = cache(driver_source)
 _program = lru_cache(maxsize=256)(_Program)
 
 
@@ -137,14 +150,17 @@ def _call(unit: Unit, operands: Operands, c: Array, d: Array, *, opens_chain: bo
     if paired:
         along_a, along_b, along_d = _PAIRED_A, _PAIRED_B, _PAIRED_B
         batch, columns = 1, batch
+        if unit.sparsity:
+            operands = operands._replace(b=np.take_along_axis(operands.b, operands.named_k().mT, axis=-2))
     a = (*program.a, *_view(operands.a, along_a), *_scale_views(operands, 0, along_a))
     b = (*program.b, *_view(operands.b, along_b), *_scale_views(operands, 1, along_b))
-    if columns < min(rows, program.lanes):
-        # Every rule treats a and b alike, so the lanes can run along the longer side.
+    kept = _UNUSED_VIEW if operands.kept is None else _view(operands.kept, _A)
+    if columns < min(rows, program.chain.lanes) and not unit.sparsity:
+        # A block treats a and b alike, so the lanes can run along the longer side.
         a, b, rows, columns, along_d = b, a, columns, rows, _A
 
     sizes = opens_chain, batch, rows, columns, operands.a.shape[-1], promotion.block if promotion else 0
-    job = _pack_job(*program.constants, *sizes, *_view(c, along_d), *_view(d, along_d), *a, *b)
+    job = _pack_job(*program.constants, *sizes, *_view(c, along_d), *_view(d, along_d), *kept, *a, *b)
     program.driver(job, _scratch().address)
 
 
@@ -159,8 +175,8 @@ def _view(x: Array, axes: _Axes) -> tuple[int, int, int, int]:
 
 def _scale_views(operands: Operands, side: int, axes: _Axes) -> tuple[int, ...]:
     def view(scales: Scales | None) -> tuple[int, ...]:
-        return _view((scales.a, scales.b)[side], axes) if scales else _UNUSED_VIEWS[:4]
+        return _view((scales.a, scales.b)[side], axes) if scales else _UNUSED_VIEW
 
     if not (operands.scales or operands.promotion):
-        return _UNUSED_VIEWS
+        return _UNUSED_VIEW * 2
     return *view(operands.scales), *view(operands.promotion)
