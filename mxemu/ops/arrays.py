@@ -131,10 +131,13 @@ def operand_words(x: Array, fmt: Format, name: str, *, strict: bool) -> Array:
     tf32 operands become fp32 words, which the unit truncates as the chip does. Nothing is rounded to
     an integer format.
     """
-    check_spare_bits(x, name, strict=strict)
-    if x.dtype == fmt.dtype and fmt not in (INT4, UINT4):
+    if x.dtype == fmt.dtype and fmt.bits >= 8:
         words = x.view(fmt.word_dtype)
+    elif x.dtype == fmt.dtype:
+        check_spare_bits(x, name, strict=strict)
+        words = x.view(np.uint8) & 15 if fmt.is_integer else x.view(np.uint8)
     else:
+        check_spare_bits(x, name, strict=strict)
         strict = strict or fmt.is_integer
         words = round_to_words(x, FP32 if fmt is TF32 else fmt, name, strict=strict)
     if strict and fmt is TF32:

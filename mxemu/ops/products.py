@@ -1,25 +1,26 @@
 """`mfma` and `dot`."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError
 from mxemu.formats import Array, FormatsLike
-from mxemu.kernels import gpu
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands
 from mxemu.ops.arrays import as_array, as_operands, checked_threads, operand_words
 from mxemu.ops.distributed import any_dask_array, mfma_by_chunks
-from mxemu.ops.resident import resident_mfma
 from mxemu.ops.scales import ScalePair, choose_unit, instruction_scales, scale_arrays, scale_words
 from mxemu.ops.shapes import ProductShape, broadcast, common_batch, product_shape, refuse_oversized
 from mxemu.ops.sparse import sparse_operands
 from mxemu.ops.tensors import like_inputs
 from mxemu.units.lookup import ArchLike
 from mxemu.units.record import Unit
+
+if TYPE_CHECKING:
+    from mxemu.kernels.gpu import DeviceLike
 
 _ZERO = bytes(8)
 
@@ -38,7 +39,7 @@ def mfma(
     kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
-    device: gpu.DeviceLike = None,
+    device: "DeviceLike" = None,
 ) -> Any:
     """a[..., M, K] @ b[..., K, N] + c, bit for bit as a GPU's matrix unit computes it.
 
@@ -71,21 +72,25 @@ def mfma(
         return mfma_by_chunks(
             mfma, a, b, c, fmt, arch, scale_a=scale_a, scale_b=scale_b, device=device, **options
         )
-    target = gpu.device_named(device)
-    if target and kept is None:
+    # The GPU path is imported only on request: it would slow every first call.
+    if device is not None and kept is None:
+        from mxemu.kernels.gpu import device_named
+        from mxemu.ops.resident import resident_mfma
+
         checked_threads(threads)
-        d = resident_mfma(a, b, c, fmt, arch, acc, instruction, (scale_a, scale_b), strict, target)
+        target, given = device_named(device), (scale_a, scale_b)
+        d = resident_mfma(a, b, c, fmt, arch, acc, instruction, given, strict, target) if target else None
         if d is not None:
             return d
     left, right = as_operands(a, b)
     shape = product_shape(left.shape, right.shape)
-    scales = instruction_scales(scale_a, scale_b, shape)
+    scales = None if scale_a is scale_b is None else instruction_scales(scale_a, scale_b, shape)
     chosen = choose_unit(arch, fmt, acc, instruction, scales, shape.k)
     left = operand_words(left, chosen.a_format, "a", strict=strict)
     right = operand_words(right, chosen.b_format, "b", strict=strict)
     if right.ndim == 1:
         right = right[:, None]
-    d = _product(chosen, left, right, c, scales, kept, shape, strict, threads, target)
+    d = _product(chosen, left, right, c, scales, kept, shape, strict, threads, device)
     return like_inputs(d, a, b, c)
 
 
@@ -103,14 +108,13 @@ def dot(
     kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
-    device: gpu.DeviceLike = None,
+    device: "DeviceLike" = None,
 ) -> Any:
     """Independent dot products over the last axis: c[...] + sum(a[..., k] * b[..., k]).
 
     The other axes broadcast. Both scales have shape [..., ceil(K / block)], and `kept` [..., K / 2].
     The other arguments, the result and the errors are as in `mfma`.
     """
-    target = gpu.device_named(device)
     left, right = as_array(a, "a"), as_array(b, "b")
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-1]:
         raise InputError(
@@ -125,7 +129,7 @@ def dot(
     right = operand_words(right, chosen.b_format, "b", strict=strict)[..., :, None]
     if kept is not None:
         kept = np.atleast_1d(as_array(kept, "kept"))[..., None, :]
-    d = _product(chosen, left, right, c, scales, kept, shape, strict, threads, target)
+    d = _product(chosen, left, right, c, scales, kept, shape, strict, threads, device)
     return like_inputs(d, a, b, c)
 
 
@@ -139,7 +143,7 @@ def _product(
     shape: ProductShape,
     strict: bool,
     threads: int | None,
-    device: gpu.Device | None,
+    device: "DeviceLike",
 ) -> Array:
     """a and b are words; c is still as the user gave it."""
     batch, m, n, k, result = shape
@@ -151,11 +155,14 @@ def _product(
         addend = operand_words(as_array(c, "c"), chosen.c_format, "c", strict=strict)
         addend = broadcast(addend, result, "c").reshape(*batch, m, n)
 
-    block_scales = scale_words(chosen, scales, shape)
+    block_scales = scales and scale_words(chosen, scales, shape)
     operands = Operands(broadcast(a, (*batch, m, k), "a"), broadcast(b, (*batch, k, n), "b"), block_scales)
-    operands = sparse_operands(chosen, operands, kept)
-    if device:
-        d: Array = gpu.multiply(chosen, operands, addend, device=device)
-    else:
-        d = multiply(chosen, operands, addend, threads=threads)
-    return d.view(chosen.d_format.dtype).reshape(result)
+    if chosen.sparsity or kept is not None:
+        operands = sparse_operands(chosen, operands, kept)
+    if device is not None:
+        from mxemu.kernels import gpu
+
+        if target := gpu.device_named(device):
+            words: Array = gpu.multiply(chosen, operands, addend, device=target)
+            return words.view(chosen.d_format.dtype).reshape(result)
+    return multiply(chosen, operands, addend, threads=threads).view(chosen.d_format.dtype).reshape(result)
