@@ -17,7 +17,7 @@ import mxemu
 from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature
 from mxemu.probes.runner import EmulatedRunner
-from mxemu.probes.vectors import as_cases, targeted
+from mxemu.probes.vectors import questions
 from mxemu.results.captures import compact as compact_form
 from mxemu.results.captures import full as full_form
 from mxemu.results.captures.report import report
@@ -60,7 +60,7 @@ def measure(unit: Unit, cases: int, folder: Path) -> dict[str, str]:
         folder, {**kits.kit_files(chip, [chip.recipe_for(unit)]), "idle.cpp": IDLE_HOST.encode()}
     )
     subprocess.run(["g++", "-O2", "-std=c++17", "idle.cpp", "-o", "idle"], cwd=folder, check=True)
-    vectors = as_cases(targeted(signature))
+    vectors = questions(signature)
     full = full_form.record(folder / "full", EmulatedRunner(unit), signature, vectors, cases=cases)
     compact = folder / "compact"
 

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ from mxemu.cli.output import force_option, json_option, plain, print_json, progr
 from mxemu.cli.probe_names import Names
 from mxemu.cli.probe_report import report_on
 from mxemu.cli.scheduler import scheduler_options
+from mxemu.errors import FileFormatError
 from mxemu.files import locked, refuse_overwrite
 from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature
 from mxemu.probes.protocol import describe
 from mxemu.probes.runner import EmulatedRunner, Runner, RunnerError
-from mxemu.probes.vectors import as_cases, targeted
+from mxemu.probes.vectors import questions
 from mxemu.results.captures import compact, full
 from mxemu.results.captures.finding import find_captures
 from mxemu.results.captures.library import LibraryCapture
@@ -246,7 +247,11 @@ def _capture(
     stem = folder / kits.signature_name(signature)
     path = Path(f"{stem}{full.SUFFIX}")
     refuse_overwrite(f"{stem}{compact.SUFFIX}", force=force or path.exists())
-    vectors = as_cases(targeted(signature))
+    vectors = questions(signature)
+    # A capture that an earlier release began goes on with its own vectors.
+    with suppress(FileFormatError):
+        if not force and (begun := full.read_full(path)).signature == signature:
+            vectors = begun.vectors
     try:
         with progress_bar("Capturing") as advance:
             suite: dict[str, Any] = {"cases": cases, "seed": seed}

@@ -24,6 +24,7 @@ from mxemu.units.record import Unit
 MODEL_OUTPUT = "These answers are model output, and no evidence about any hardware."
 
 _EXAMPLES_SHOWN = 3
+_UNREAD = ("no vector", "n/a", "needs a model")
 
 
 def report_on(
@@ -124,10 +125,12 @@ def print_details(found: Report) -> None:
     for example in found.tally.examples[:_EXAMPLES_SHOWN]:
         click.echo(f"  {example['where']}: the device gave {example['device']}, the model {example['model']}")
     click.echo()
-    rows = {name: row for name, row in found.features.items() if row.text != "no vector"}
-    expected = {name: row.text for name, row in found.model_features.items() if row != found.features[name]}
-    if expected:
+    rows = {name: row for name, row in found.features.items() if row.text not in _UNREAD}
+    model = {name: row.text for name, row in found.model_features.items() if name in rows}
+    if expected := {name: text for name, text in model.items() if text != rows[name].text}:
         cells = [(row.title, row.text, expected.get(name, "")) for name, row in rows.items()]
         print_table(("feature", "device", "model, where it differs"), cells)
     else:
         print_table(("feature", "device"), [(row.title, row.text) for row in rows.values()])
+    if any(row.text == "needs a model" for row in found.features.values()):
+        print_prose("The other features need a model that fits, which `mxemu refine` derives.")

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from mxemu.files import PathLike, atomic_writer, envelope, locked
 from mxemu.probes import kits, suites
 from mxemu.probes.kits import Chip, Recipe
 from mxemu.probes.runner import Runner, RunnerError
+from mxemu.probes.vectors import unit_features
 from mxemu.refinement import Fit, refine
 from mxemu.refinement.journal import REPORT_FILE, UNIT_FILE
 from mxemu.results.captures import compact, full
@@ -190,6 +191,9 @@ class _Run:
             finding.reason = f"the derived unit misses {found.mismatches:,} captured results"
         else:
             finding.status = "refined"
+            if before := finding.report:
+                catalogued = unit_features(before.model) if before.model else {}
+                finding.report = replace(before, features=found.features, model_features=catalogued)
             return found
         return None
 

@@ -11,7 +11,9 @@ import mxemu
 from mxemu.files import locked
 from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Signature, emulate
-from mxemu.probes.vectors import as_cases, targeted
+from mxemu.probes.runner import EmulatedRunner
+from mxemu.probes.vectors import questions
+from mxemu.results.captures import full
 from tests.probes.command import probe
 
 V100 = mxemu.unit("v100", "fp16")
@@ -28,7 +30,7 @@ def test_a_kit_holds_its_units_vectors():
     assert {"Makefile", "README.md", "kernels.hip", f"{name}.vectors.txt"} < set(os.listdir("my kit"))
     signature, cases = protocol.read_request(f"my kit/{name}.request")
     assert signature == Signature.of(mxemu.unit("mi300x", "bf16"))
-    assert protocol.digest(*cases) == protocol.digest(*as_cases(targeted(signature)))
+    assert protocol.digest(*cases) == protocol.digest(*questions(signature))
 
 
 def test_a_gpu_alone_means_all_of_its_units():
@@ -85,7 +87,7 @@ def test_an_emulated_run_agrees_is_marked_and_can_be_repeated():
 
 
 def test_a_device_that_differs_exits_with_1_and_shows_the_feature():
-    V100.replace(align_bits=20).save("unit.json")
+    V100.replace(align_bits=20, flush=("a",)).save("unit.json")
     shown = probe("--emulate unit.json --cases 300 -o out", status=1).stdout
     assert "model, where it differs" in shown
     assert "the device gave 0x" in shown
@@ -124,6 +126,14 @@ def test_an_interrupted_capture_is_read_and_said_to_be_one():
         stream.write(b'{"chunk": 1')
     (entry,) = entries(probe("--read out --json"))
     assert (entry["interrupted"], entry["cases"]) == (True, 300)
+
+
+def test_a_capture_of_the_first_release_goes_on_with_its_own_vectors():
+    signature, vectors = Signature.of(V100), suites.suite_cases(Signature.of(V100), 9, 0, 7)
+    os.mkdir("out")
+    full.record("out/k4-fp16-fp32.capture", EmulatedRunner(V100), signature, vectors, cases=100)
+    (entry,) = entries(probe(f"{EMULATE} --json"))
+    assert (entry["vectors"], entry["cases"]) == (7, 300)
 
 
 def test_compact_captures_are_overwritten_only_with_force():

@@ -14,7 +14,7 @@ from mxemu.errors import FileFormatError, InputError, InputTypeError
 from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import EmulatedRunner
-from mxemu.probes.vectors import as_cases, targeted
+from mxemu.probes.vectors import questions
 from mxemu.results.captures import compact as compact_form
 from mxemu.results.captures import full as full_form
 from mxemu.results.captures.check import Check, model_for, result_labels
@@ -175,7 +175,7 @@ def test_a_bad_list_of_answers_is_refused(listing):
 def test_ten_million_cases_take_under_1_mb(unit, wrong):
     """The sizes are real and the digests stand-ins; tools/bench_probe.py captures the ten million."""
     signature = Signature.of(unit)
-    small = record(unit=unit, cases=0, vectors=as_cases(targeted(signature)))
+    small = record(unit=unit, cases=0, vectors=questions(signature))
     chunks = (Chunk(suites.CHUNK_CASES, "0" * 64, "1" * 64),) * 200
     cases, words = (
         suites.suite_chunk(signature, 0, 0, 10),

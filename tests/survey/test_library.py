@@ -52,10 +52,14 @@ def test_the_command_records_and_reads(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["h100", "mi300x"])
 def test_every_kind_of_call_gives_away_a_split_even_in_a_16_bit_result(arch):
-    library = Library.emulated(arch, mxemu.Plan(splits=4))
+    library = Library.emulated(arch, mxemu.Plan(splits=4, merge="pairwise"))
     record_library(PATH, library, library.gemms([(40, 48, 1024)]))
     found = list(schedules(read_library(PATH)))
-    assert [(each.status, each.match.plan.splits) for each in found] == [("every bit", 4)] * 7
+    assert [each.status for each in found] == ["every bit"] * 7
+    *plans, fast = (each.match.plan for each in found)
+    assert [(plan.splits, plan.merge) for plan in plans] == [(4, "pairwise")] * 6
+    # Hopper's four unpromoted sums have 14 bits each, so fp32 merges them exactly in any order.
+    assert fast.promote_every == 256 if arch == "h100" else fast.splits == 4
 
 
 def test_a_format_that_the_chip_lacks_is_stored_as_refused_and_never_left_to_the_cpu():

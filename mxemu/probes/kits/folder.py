@@ -12,7 +12,7 @@ from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.kits.chips import Chip
 from mxemu.probes.kits.recipes import Recipe, instructions_header, safe_name, signature_name
 from mxemu.probes.protocol import describe, request_bytes
-from mxemu.probes.vectors import as_cases, render, targeted
+from mxemu.probes.vectors import as_cases, questions, render, targeted
 from mxemu.units.record import Unit
 
 DEFAULT_CASES = 10_000_000
@@ -21,6 +21,7 @@ _SOURCES = files("mxemu.probes.kits") / "sources"
 _HOST = ("device.h", "host.cpp", "layout.h", "protocol.h", "sha256.h", "suite.h", "tiles.h")
 
 # Many units of one chip share a signature.
+_questions = lru_cache(maxsize=64)(questions)
 _targeted = lru_cache(maxsize=64)(targeted)
 
 
@@ -97,4 +98,7 @@ def _vectors(name: str, signature: Signature, model: Unit | None) -> dict[str, b
     cases = as_cases(vectors)
     # For so few cases, compiling each unit's SIMD path would take far longer than it saves.
     text = render(signature, vectors, {"model": emulate(model, cases, path="general")} if model else None)
-    return {f"{name}.request": request_bytes(signature, cases), f"{name}.vectors.txt": text.encode()}
+    return {
+        f"{name}.request": request_bytes(signature, _questions(signature)),
+        f"{name}.vectors.txt": text.encode(),
+    }

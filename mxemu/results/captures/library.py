@@ -49,11 +49,9 @@ class Gemm(NamedTuple):
         A narrow result would hide how its sum was made. So the second half of k repeats the first in
         another order, negated in b, and in a's even rows: their exact sums are 0, and only the error is left.
         """
-        a, b = (
-            _numbers(self.fmt, _draws(seed, stream, rows * self.k))
-            for stream, rows in enumerate((self.m, self.n))
-        )
-        a, b, half = a.reshape(self.m, self.k), b.reshape(self.n, self.k), self.k // 2
+        a = _numbers(self.fmt, _draws(seed, 0, self.m * self.k).reshape(self.m, self.k))
+        b = _numbers(self.fmt, _draws(seed, 1, self.n * self.k).reshape(self.n, self.k))
+        half = self.k // 2
         order = _shuffled(seed, 2, half)
         a[::2, half : 2 * half] = a[::2, order]
         b[:, half : 2 * half] = b[:, order] ^ self.fmt.sign_mask
@@ -115,8 +113,12 @@ def _shuffled(seed: int, stream: int, count: int) -> Array:
 def _numbers(fmt: Format, draws: Array) -> Array:
     """Any sign and fraction, from 2^-6 up. tf32 gets all of fp32's bits, to show its rounding."""
     stored = FP32 if fmt is TF32 else fmt
-    # Short products need a wide range before any of their bits are lost.
-    exponent = (draws >> 32) % (12 if fmt.bits == 8 else 8) + (-6 - stored.emin + 1)
+    binades = np.full(draws.shape[1], 8, np.uint64)
+    if fmt.bits == 8:
+        # Short products lose bits only over a wide range. Their promoted sums are short too, so every
+        # second stretch of 128 is small, or fp32 would add those exactly in any order.
+        binades[:] = np.where(np.arange(len(binades)) // 128 % 2, 2, 12)
+    exponent = (draws >> 32) % binades + (-6 - stored.emin + 1)
     kept = stored.sign_mask | (1 << stored.fraction_bits) - 1
     words: Array = (draws & kept | exponent << stored.fraction_bits).astype(stored.word_dtype)
     return words

@@ -16,7 +16,7 @@ from mxemu.formats import Array
 from mxemu.probes import kits, protocol
 from mxemu.probes.cases import Cases, emulate
 from mxemu.probes.kits import cuda
-from mxemu.probes.vectors import Reading, as_cases, feature_table, targeted
+from mxemu.probes.vectors import Reading, as_cases, feature_table, settled, targeted, unit_features
 from mxemu.results.captures.check import Check, check_part, part_count
 from mxemu.results.captures.compact import CaptureTally
 from mxemu.results.captures.full import FullCapture
@@ -31,6 +31,7 @@ class Report:
     model: Unit | None
     tally: CaptureTally
     features: dict[str, Reading]
+    """Those of a datapath that gives every answer, or else only what the vectors settle."""
     model_features: dict[str, Reading]
 
     @property
@@ -95,6 +96,10 @@ def report(
                 yield check
 
     tally = CaptureTally(capture.signature, checks())
+    # A handful of answers that agree would not show that the device is built like the model.
+    if model and capture.suite_size and not any(tally.mismatches.values()):
+        table = unit_features(model)
+        return Report(capture, model, tally, table, table)
     answers = [capture.vector_answers] + ([emulate(model, capture.vectors)] if model else [])
     features, *model_features = _feature_tables(capture, answers)
     return Report(capture, model, tally, features, model_features[0] if model else {})
@@ -118,7 +123,7 @@ def _feature_tables(capture: Capture, answers: list[Array]) -> list[dict[str, Re
     kept = [index for index, vector in enumerate(vectors) if vector.feature not in incomplete]
     usable = [vectors[index] for index in kept]
     asked = np.array([rows[index] for index in kept], np.intp)
-    tables = [feature_table(capture.signature, usable, words[asked].tolist()) for words in answers]
+    tables = [settled(feature_table(capture.signature, usable, words[asked].tolist())) for words in answers]
     return [
         {
             name: row._replace(text="not captured") if name in incomplete else row

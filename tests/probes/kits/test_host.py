@@ -109,6 +109,7 @@ def test_nothing_is_written_unless_the_self_test_passes(fault, mode, built, gpu)
     assert os.listdir() == ["request"]
 
 
+@pytest.mark.slow
 def test_the_self_test_goes_on_after_a_unit_that_fails(built, gpu):
     gpu.tamper = lambda d: None if len(gpu.launches) == 1 else d
     done = run(built / "runner", "--self-test", status=2)
