@@ -95,11 +95,7 @@ class GroupedRule(FusedRule):
     normalise_products: bool = among((False,), False)
 
     def datapath(self, result: Format) -> Datapath:
-        size, left_over = divmod(self.step, self.groups)
-        if left_over:
-            raise InputError(f"a step of {self.step} does not fall into {self.groups} equal groups")
-        groups = [Sum(tuple(self._products[k : k + size])) for k in range(0, self.step, size)]
-        root = self._fused([*groups, Addend()], result)
+        root = self._fused([*map(Sum, _runs(self)), Addend()], result)
         return self._around(root, product_exponent="scales", product_overflow=self.product_overflow)
 
 
@@ -275,6 +271,20 @@ class ComplementRule(RadeonRule):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FloorRule(RadeonRule):
+    """RDNA4: each group of products is aligned and summed, then the groups and c. Every cut is downward."""
+
+    family: ClassVar[str] = "floor"
+
+    groups: int = among(range(1, 5), 2)
+    """How many runs of consecutive products a step has."""
+
+    def datapath(self, result: Format) -> Datapath:
+        groups = [Sum(run, Align(self.align_bits, "rd")) for run in _runs(self)]
+        return self._summed([*groups, Addend(offset=self.c_offset, drop=self.align_bits)], "rd", result)
+
+
+@dataclass(frozen=True, kw_only=True)
 class IntegerRule(Rule):
     """The exact sum, which wraps, or is held to int32's range after every step."""
 
@@ -294,7 +304,7 @@ FAMILIES: dict[str, type[Rule]] = {
     rule.family: rule
     for rule in (
         *(FusedRule, LoweredRule, GroupedRule, LateAddRule, ExactRule, PairwiseRule, FmaRule),
-        *(ReversedFmaRule, ScalarRule, ComplementRule, IntegerRule, TreeRule),
+        *(ReversedFmaRule, ScalarRule, ComplementRule, FloorRule, IntegerRule, TreeRule),
     )
 }
 """Every kind of rule, by the name that unit files give it."""
@@ -305,6 +315,13 @@ def _groups(rule: LateAddRule | LoweredRule) -> list[tuple[Product, ...]]:
         tuple(p for p in rule._products if p.k // rule.group_run % rule.groups == group)
         for group in range(rule.groups)
     ]
+
+
+def _runs(rule: GroupedRule | FloorRule) -> list[tuple[Product, ...]]:
+    size, left_over = divmod(rule.step, rule.groups)
+    if left_over:
+        raise InputError(f"a step of {rule.step} does not fall into {rule.groups} equal groups")
+    return [tuple(rule._products[k : k + size]) for k in range(0, rule.step, size)]
 
 
 def _product_settings(rule: FusedRule | LateAddRule) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
-from mxemu.formats import BF16, FP16, FP32, INT32, Format
-from mxemu.rules.named import ComplementRule, IntegerRule
+from mxemu.formats import BF16, E4M3, E5M2, FP16, FP32, INT32, Format
+from mxemu.rules.named import ComplementRule, FloorRule, IntegerRule
 from mxemu.rules.record import Rule
 from mxemu.units.record import Shape, Sparsity
 from mxemu.units.rows import BYTES, NIBBLES, Instruction, Pairs, alike
@@ -43,13 +44,25 @@ def _complement_rule(fmt: Format, result: Format) -> Rule:
 
 
 def _rdna4() -> Iterator[Instruction]:
+    eight_bit = product({"fp8": E4M3, "bf8": E5M2}.items(), repeat=2)
+    # With 8-bit inputs an invalid operation gives the NaN of a NaN operand.
+    narrow = replace(_floor_rule(FP32), step=8, nan=_NANS[FP32][1])
     dense = [
+        *(_wmma(_NAMES[fmt], alike(fmt), result, _floor_rule(result)) for fmt, result in _WMMA_FORMS),
+        *(_wmma(f"{x}_{y}", ((a, b),), FP32, narrow) for (x, a), (y, b) in eight_bit),
+        *(_dot2(fmt, result, replace(_floor_rule(result), step=2, groups=1)) for fmt, result in _DOT_FORMS),
         _wmma("iu8", BYTES, INT32, IntegerRule(step=8)),
         _wmma("iu4", NIBBLES, INT32, IntegerRule(step=16), k=32),
         _wmma("iu4", NIBBLES, INT32, IntegerRule(step=8)),
     ]
     yield from dense
     yield from (_swmmac(row) for row in dense if row.family == "v_wmma")
+
+
+def _floor_rule(result: Format) -> FloorRule:
+    """A zero c has its format's emin, less c's offset."""
+    nan, operand_nan = _NANS[result]
+    return FloorRule(step=4, exponent_floor=result.emin - 2, nan=nan, operand_nan=operand_nan)
 
 
 def _wmma(suffix: str, inputs: Pairs, result: Format, rule: Rule, k: int = 16) -> Instruction:
