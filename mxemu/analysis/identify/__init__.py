@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from mxemu.analysis.identify import space
 from mxemu.analysis.identify.grid import Candidate, Grid
 from mxemu.analysis.identify.outputs import expected_words, output_format, sampled
@@ -15,21 +13,10 @@ from mxemu.analysis.identify.search import Search
 from mxemu.analysis.identify.staggers import find_staggers
 from mxemu.analysis.identify.units import able_units, candidate_units
 from mxemu.errors import InputError, checked_count
-from mxemu.formats import (
-    FP32,
-    FP64,
-    INT32,
-    Array,
-    Format,
-    FormatLike,
-    FormatsLike,
-    format_named,
-    format_of_dtype,
-)
-from mxemu.ops.arrays import as_array, checked_threads, operand_words
+from mxemu.formats import FormatsLike
+from mxemu.ops.arrays import as_array, checked_threads
 from mxemu.ops.gemm import is_scaled
-from mxemu.ops.gemm.problem import Problem, problem_of
-from mxemu.ops.shapes import refuse_oversized
+from mxemu.ops.gemm.problem import problem_of
 from mxemu.units.lookup import ArchLike, is_capability
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.plan.fields import MAX_SPLITS

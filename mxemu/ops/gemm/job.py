@@ -97,6 +97,8 @@ def runnable(problem: Problem, unit: Unit, plan: Plan) -> tuple[Unit, Plan]:
     unit = unit_for(plan, unit)
     if unit.scaling and not problem.unit_scales:
         raise InputError(f"{unit} needs scale_a and scale_b in that format, and no scale_block")
+    if problem.unit_scales and not unit.scaling:
+        raise InputError(f"scale_a and scale_b are an instruction's own, and {unit} takes none")
     if scales := problem.block_scales:
         if unit.d_format is FP64:
             raise InputError(f"block-wise scales are applied in fp32, and {unit} accumulates in fp64")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mxemu.errors import InputError, checked_count, unknown_name
 
 MAX_LENGTH = 1 << 30
@@ -127,7 +129,7 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise unknown_name(f"choice of {name}", value, choices)
 
 
-def checked_counts(name: str, values: object, least: int) -> tuple[int, ...]:
-    if not isinstance(values, tuple | list | range):
+def checked_counts(name: str, values: Any, least: int) -> tuple[int, ...]:
+    if not isinstance(values, tuple | list | range) and np.ndim(values) != 1:
         raise InputError(f"{name} must be a list of integers, not {values!r}")
     return tuple(checked_count(f"each of {name}", value, least, MAX_LENGTH) for value in values)

@@ -1,3 +1,5 @@
+import warnings
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -48,6 +50,44 @@ def test_an_option_equals_the_slow_model(name):
     assert_bitwise(
         gemm(a, b, None, ADA, plan=plan, **OPTIONS[name]), slow_gemm(a, b, ADA, plan, **OPTIONS[name])
     )
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(out_rounding="rz"),
+        Plan(out_rounding="rna", after_cast="bias"),
+        Plan(out_rounding="rz", after_cast="c"),
+    ],
+    ids=str,
+)
+def test_other_casts_equal_the_slow_model(plan):
+    a, b = operands("e4m3", M, 32, N)
+    for name in list(OPTIONS)[list(OPTIONS).index("everything to fp64") :]:
+        assert_bitwise(
+            gemm(a, b, None, ADA, plan=plan, **OPTIONS[name]), slow_gemm(a, b, ADA, plan, **OPTIONS[name])
+        )
+
+
+def test_the_cast_settles_ties_and_overflow_as_its_name_says():
+    a = [[1 + 2.0**-11], [-1 - 3 * 2.0**-11], [1e5], [np.inf], [2.0**-25]]
+
+    def words(rounding):
+        d = gemm(a, [[1]], "fp32", "mi300x", plan=Plan(out_rounding=rounding), out="fp16")
+        return mxemu.to_bits(d)[:, 0].tolist()
+
+    assert words("rne") == [0x3C00, 0xBC02, 0x7C00, 0x7C00, 0]
+    assert words("rna") == [0x3C01, 0xBC02, 0x7C00, 0x7C00, 1]
+    assert words("rz") == [0x3C00, 0xBC01, 0x7BFF, 0x7C00, 0]
+
+
+def test_a_tensor_that_wants_a_gradient_is_warned_of():
+    torch = pytest.importorskip("torch")
+    a, bias = torch.ones(2, 2), torch.ones(2, requires_grad=True)
+    with pytest.warns(UserWarning, match="no gradient back to bias"):
+        gemm(a, a, "bf16", "h100", bias=bias)
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        assert (gemm(a, a, "bf16", "h100", bias=bias) == 3).all()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mxemu
-from mxemu import Plan, load_plan
+from mxemu import Plan, Stagger, StreamK, load_plan
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "plan-v1.json"
 FULL = Plan(
@@ -20,6 +20,40 @@ FULL = Plan(
     rotate=64,
     input_rounding="rna",
 )
+LATER = {
+    "plan-v2.json": FULL.replace(
+        assign="contiguous",
+        merge="butterfly",
+        remainder="padded",
+        grain=(64, 8),
+        slices=2,
+        lane_width=8,
+        stagger=Stagger(axis="rows", block=64, step=32, count=4),
+        instruction="32x32",
+        out_rounding="rz",
+        after_cast="bias",
+    ),
+    "plan-v2-stream-k.json": Plan(
+        assign="balanced",
+        stagger=Stagger(axis="columns", block=128, starts=(64, 0)),
+        stream_k=StreamK(workgroups=304, rows=128, columns=256, group=8, streamed="last"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_a_version_2_file_opens_whole_and_is_written_alike(tmp_path, name):
+    assert load_plan(FIXTURE.with_name(name)) == LATER[name]
+    LATER[name].save(tmp_path / name)
+    assert (tmp_path / name).read_text() == FIXTURE.with_name(name).read_text()
+
+
+def test_chains_are_runs_of_k():
+    assert Plan(splits=2, remainder="first", rotate=64).chains(330) == [
+        ((0, 10, 54), (74, 138, 0), (10, 74, 0)),
+        ((202, 330, 0), (138, 202, 0)),
+    ]
+    assert Plan(splits=3).chains(70) == [((0, 64, 0),), ((64, 70, 0),), ()]
 
 
 def test_a_version_1_file_opens_whole_and_is_written_alike(tmp_path):
@@ -69,6 +103,18 @@ def test_a_bad_file_is_refused_with_its_path(tmp_path, old, new, message):
         ({"input_rounding": "ru"}, "choose from rz, rna, rne"),
         ({"partials": "e4m3"}, "partials must be fp32, fp16 or bf16"),
         ({"running_sum": "fp64"}, "running_sum must be"),
+        ({"slices": 3}, "slices=3 must divide tile=64"),
+        ({"lane_width": 0}, "lane_width must be"),
+        ({"grain": [64, 0]}, "each of grain must be"),
+        ({"grain": 8, "assign": "balanced"}, "contiguous splits"),
+        ({"out_rounding": None}, "choice of out_rounding"),
+        ({"after_cast": True}, "choose from bias, c"),
+        ({"stagger": {"axis": "rows"}}, "stagger needs block"),
+        ({"stagger": {"axis": "row", "block": 1}}, "near: rows"),
+        ({"stagger": {"axis": "rows", "block": 1, "step": 64}}, "either a step and a count"),
+        ({"stagger": {"axis": "rows", "block": 1, "starts": [0, 32]}}, "32 must be a multiple of tile=64"),
+        ({"stream_k": {"grid": 3}}, "unknown field of stream_k"),
+        ({"stream_k": StreamK(workgroups=2, rows=1, columns=1), "splits": 2}, "its own cuts"),
     ],
     ids=str,
 )
@@ -77,7 +123,7 @@ def test_an_impossible_plan_is_refused(fields, message):
         Plan(**fields)
 
 
-@pytest.mark.parametrize("plan", [Plan(), Plan(splits=2), Plan(rotate=64), FULL], ids=str)
+@pytest.mark.parametrize("plan", [Plan(), Plan(splits=2), Plan(rotate=64), FULL, *LATER.values()], ids=str)
 def test_a_plan_is_a_value_whose_repr_rebuilds_it(plan):
     assert {eval(repr(plan)), pickle.loads(pickle.dumps(plan)), Plan(**plan.to_dict())} == {plan}
 

@@ -1,0 +1,170 @@
+"""Plans from the names and log lines that libraries print. These come from public logs and repositories."""
+
+import pytest
+
+import mxemu
+from mxemu import Plan, Stagger, StreamK
+
+# hipBLASLt's logic files for gfx942, which list each parameter beside the name.
+STAGGERED = (
+    "Cijk_Alik_Bljk_BBS_BH_Bias_HAS_SAV_UserArgs_MT64x128x64_MI16x16x1_SN_GSU1_LBSPPA512_LPA16_LPB16_LRVW8_"
+    "MIWT4_2_SU32_SUM1_SUS128_SVW4_VWA4_WG16_16_1_WGM8"
+)
+CONVERTING = (
+    "Cijk_Ailk_Bljk_F8H_HHS_BH_MT64x16x64_MI16x16x1_SN_LDSB0_GSU14_LBSPPA1024_LPA16_MIWT1_1_SU4_SUM0_SUS256_"
+    "SVW4_VWA1_WG64_4_1_WGM1"
+)
+KERNEL = (
+    "Cijk_Alik_Bljk_HHS_BH_Bias_GG_HAH_SAV_MT64x192x32_MI32x32x8x1_SN_1LDSB1_GRVW8_LPA8_LPB8_LRVW8_"
+    "MIWT1_3_NEPBS2_PLR5_WG64_4_1"
+)
+# rocm-libraries issue 12226, without the parameters that cannot change a bit.
+STREAMED = (
+    "70300 solution=Cijk_Ailk_Bjlk_S_MX_B_Bias_HA_S_SAV_UserArgs_MT32x64x64_MI32x32x1_SN_GSU0_GSUAMB_GSUC0_"
+    "GSUWGMRR0_ISA950_LRVW4_SU8_SUM1_SUS256_SK3_SKFTR0_SKXCCM0_WS64_WG32_4_2_WGM1_WGMXCC1_WGMXCCGn1\r\n"
+)
+# rocBLAS on gfx906, likewise.
+VECTOR = "Cijk_Ailk_Bljk_SB_MT256x32x8_SN_GSU1_GSUAMB_ISA906_LRVW4_MAC_SU32_SUM0_SUS256_TT8_4_WG32_8_1_WGM1"
+GRID = StreamK(workgroups=256, rows=64, columns=32, streamed="last")
+
+
+def stagger(axis, block, step, count):
+    return Stagger(axis=axis, block=block, step=step, count=count)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "read"),
+    [
+        (STAGGERED, {}, {"lane_width": 8, "instruction": "16x16", "stagger": stagger("rows", 128, 64, 32)}),
+        (
+            CONVERTING,
+            {"lane_width": None, "merge": "serial"},
+            {
+                "splits": 14,
+                "assign": "interleaved",
+                "instruction": "16x16",
+                "stagger": stagger("columns", 64, 128, 4),
+            },
+        ),
+        (KERNEL, {"splits": 1, "stagger": None}, {"tile": 32, "lane_width": 8, "instruction": "32x32"}),
+        (
+            STREAMED,
+            {"stream_k": GRID},
+            {"slices": 2, "lane_width": 4, "instruction": "32x32", "input_rounding": "rz"}
+            | {"stagger": stagger("rows", 64, 64, 8)},
+        ),
+        (VECTOR, {}, {"tile": 8, "instruction": "fma", "stagger": stagger("columns", 256, 64, 32)}),
+    ],
+    ids=["staggered", "converting", "kernel", "streamed", "vector"],
+)
+def test_a_tensile_name_gives_its_plan_and_names_what_it_leaves_open(name, given, read):
+    assert Plan.from_tensile(name, **given) == Plan(**given, **read)
+    for field in given:
+        with pytest.raises(ValueError, match=f"leaves open: {field} "):
+            Plan.from_tensile(name, **{key: value for key, value in given.items() if key != field})
+
+
+def test_tensiles_splits_are_merged_only_where_the_order_is_known():
+    assert Plan.from_tensile(STAGGERED.replace("GSU1", "GSU3_GSUAMB_GSUC1")).assign == "balanced"
+    for algorithm, message in (("SB", "atomically"), ("MBSK", "not known")):
+        with pytest.raises(ValueError, match=message):
+            Plan.from_tensile(STAGGERED.replace("GSU1", f"GSU3_GSUA{algorithm}"))
+
+
+LINE = (
+    "[cublasLt][7][Trace][cublasLtMatmul] A=0X32F600000 Adesc=[type=R_16BF rows=1024 cols=768 ld=1024] "
+    "Ddesc=[type=R_16BF rows=768 cols=512 ld=768] computeDesc=[computeType=COMPUTE_32F scaleType=R_32F {}] "
+    "algo=[algoId={}] workSpace=0X0 workSpaceSizeInBytes=0 beta=0 outOfPlace=0 stream=0X0"
+)
+NVJET = (
+    "66 tile=MATMUL_TILE_64x16 stages=MATMUL_STAGES_64xAUTO customOption=1 clusterShape=CLUSTER_SHAPE_4x1x1"
+)
+NVJET_FP8 = "66 tile=MATMUL_TILE_128x128 \nstages=MATMUL_STAGES_128xAUTO customOption=3"
+CUTLASS = "21 tile=MATMUL_TILE_16x16 stages=MATMUL_STAGES_32x1"
+CUTLASS_FIELDS = {"remainder": "first", "grain": (64, 8), "instruction": "mma.sync.m16n8k16"}
+
+
+def logged(algorithm, description=""):
+    return LINE.format(description, algorithm)
+
+
+@pytest.mark.parametrize(
+    ("record", "given", "read"),
+    [
+        (logged(NVJET), {}, {}),
+        (logged(f"{NVJET} reductionScheme=REDUCTION_SCHEME_COMPUTE_TYPE numSplitsK=9"), {}, {"splits": 9}),
+        (logged(NVJET_FP8), {"promote_every": 128}, {"tile": 128}),
+        (logged(NVJET_FP8, "aScaleMode=VEC32_UE8M0"), {}, {"tile": 128}),
+        (logged(CUTLASS), {}, {**CUTLASS_FIELDS, "tile": 32}),
+        (
+            logged(f"{CUTLASS} reductionScheme=REDUCTION_SCHEME_INPLACE numSplitsK=3"),
+            {},
+            {**CUTLASS_FIELDS, "tile": 32, "splits": 3, "running_sum": "bf16"},
+        ),
+        (logged("24"), {}, {**CUTLASS_FIELDS, "tile": 32, "instruction": "mma.sync.m16n8k8"}),
+        (
+            logged("11 customOption=1"),
+            {},
+            {"instruction": "fma", "tile": 1, "splits": 4, "promote_every": 128},
+        ),
+        (
+            {"ALGO_ID": 23, "STAGES_ID": 19, "SPLITK_NUM": 5, "CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME": 4},
+            {"partials": "fp16"},
+            {**CUTLASS_FIELDS, "tile": 128, "splits": 5},
+        ),
+        ({"algoId": 66, "stages": 35}, {"splits": 2}, {}),
+        (
+            {"algoId": 13},
+            {"splits": 32, "tile": 4, "merge": "butterfly"},
+            {"instruction": "fma", "assign": "interleaved"},
+        ),
+        ("nvjet_sm90_tst_64x16_64x16_4x1_v_bz_TNT", {}, {}),
+        ("nvjet_sm90_hss_64x8_64x16_1x1_h_bz_splitK_NNT", {"splits": 9}, {}),
+        (
+            "ampere_bf16_s16816gemm_bf16_64x64_sliced1x2_ldg8_f2f_stages_64x6_tn",
+            {"splits": 2, "running_sum": "bf16"},
+            {**CUTLASS_FIELDS, "slices": 2},
+        ),
+        (
+            "void cutlass::Kernel2<cutlass_80_wmma_tensorop_s161616gemm_f16_32x32_64x2_nn_align2>(Params)",
+            {"splits": 1},
+            CUTLASS_FIELDS,
+        ),
+    ],
+    ids=lambda _: "",
+)
+def test_a_cublaslt_record_gives_its_plan_and_names_what_it_leaves_open(record, given, read):
+    assert Plan.from_cublaslt(record, **given) == Plan(**given, **read)
+    for field in given:
+        with pytest.raises(ValueError, match=f"leaves open: .*{field}"):
+            Plan.from_cublaslt(record, **{key: value for key, value in given.items() if key != field})
+
+
+@pytest.mark.parametrize(
+    ("read", "record", "message"),
+    [
+        (Plan.from_tensile, "Cijk_Alik_Bljk_BBS_BH_Bias_HA...", "found no Tensile"),
+        (Plan.from_tensile, f"{STAGGERED} {KERNEL}", "found 2 Tensile"),
+        (Plan.from_tensile, None, "is a string"),
+        (Plan.from_cublaslt, "sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n", "cannot read one call"),
+        (Plan.from_cublaslt, logged(NVJET) + "\n" + logged(CUTLASS), "cannot read one call"),
+        (Plan.from_cublaslt, logged("67 stages=MATMUL_STAGES_64xAUTO"), "not for 67"),
+        (Plan.from_cublaslt, logged(CUTLASS).replace("R_16BF", "R_32F"), "16-bit inputs, not R_32F"),
+        (Plan.from_cublaslt, logged(f"{NVJET} numSplitsK=-2"), "numSplitsK must be"),
+        (Plan.from_cublaslt, "ampere_sgemm_128x64_nn", "16-bit inputs"),
+        (Plan.from_cublaslt, "nvjet_sm103_tst_64x8_64x16_4x1...", "leaves open: splits"),
+        (Plan.from_cublaslt, {"algo": 66}, "near: algoId"),
+    ],
+    ids=lambda _: "",
+)
+def test_what_cannot_be_read_is_refused(read, record, message):
+    with pytest.raises(mxemu.MxemuError, match=message):
+        read(record)
+
+
+def test_a_typed_plan_may_start_from_a_preset_a_name_or_a_log_line():
+    assert Plan.parse("promoted, splits=3,out-rounding=rz") == Plan(
+        splits=3, promote_every=128, out_rounding="rz"
+    )
+    assert Plan.parse(f"{KERNEL},splits=1,stagger=none") == Plan(tile=32, lane_width=8, instruction="32x32")
+    assert Plan.parse(logged(NVJET_FP8) + ",promote_every=128") == Plan(tile=128, promote_every=128)
