@@ -10,7 +10,7 @@ from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
-from mxemu.kernels.native import fork_safe
+from mxemu.forking import fork_safe
 
 fork_safe(global_compiler_lock._lock)
 

@@ -8,15 +8,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-
-def fork_safe(lock: Any) -> Any:
-    """Make a fork wait for a compiler's lock. A child forked while another thread held it would hang."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
-        )
-    return lock
-
+from mxemu.forking import fork_safe
 
 _COMPILING = fork_safe(RLock())
 
