@@ -4,13 +4,15 @@ import math
 import os
 import shlex
 import signal
-import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from numbers import Real
 from pathlib import Path
-from typing import BinaryIO
+from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
+from threading import Thread
+from typing import IO
 
 from mxemu import __version__
 from mxemu.errors import FileFormatError, InputError, InputTypeError
@@ -21,6 +23,17 @@ from mxemu.probes.protocol import MAX_LABEL_LENGTH, RunnerLabels, describe, read
 from mxemu.units.record import Unit
 
 _QUOTED_BYTES = 600
+# Its input ends only if this process dies first. It then stops the runner and removes the folder.
+_WARDEN = """
+import os, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+runner = sys.stdin.read()
+try:
+    os.killpg(int(runner), signal.SIGKILL) if hasattr(os, "killpg") else os.kill(int(runner), signal.SIGTERM)
+finally:
+    import shutil
+    shutil.rmtree(sys.argv[1])
+"""
 
 
 class RunnerError(InputError):
@@ -31,7 +44,8 @@ class Runner:
     """A command that is run as `argv REQUEST ANSWER` for each batch of cases, without a shell.
 
     `argv` is a list, a path, or one string that is split as a shell would split it. A batch that
-    takes more than `timeout` seconds is stopped, along with every process that it started.
+    takes more than `timeout` seconds is stopped, along with every process that it started. So is one
+    that is still running when this process is killed.
     """
 
     def __init__(self, argv: Sequence[PathLike] | PathLike, *, timeout: float = 60.0) -> None:
@@ -50,10 +64,11 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="mxemu-") as folder:
             request, answer = Path(folder, "request"), Path(folder, "answer")
             request.write_bytes(request_bytes(signature, cases))
-            with Path(folder, "log").open("w+b") as log:
-                fault = self._run([*self.argv, str(request), str(answer)], log)
-                if fault or not answer.is_file():
-                    raise self._error((fault or "ended without writing an answer file") + _last_words(log))
+            fault, tail = self._run([*self.argv, str(request), str(answer)], folder)
+            if fault or not answer.is_file():
+                raise self._error(
+                    (fault or "ended without writing an answer file") + (tail.quoted() if tail else "")
+                )
             try:
                 labels, words = read_answer(answer, signature, cases, name="answer file")
             except FileFormatError as error:
@@ -63,24 +78,28 @@ class Runner:
         self.labels = labels
         return words
 
-    def _run(self, argv: list[str], log: BinaryIO) -> str | None:
-        """What went wrong, if anything."""
-        try:
-            process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-            )
-        except OSError as error:
-            return f"could not be started: {error.strerror}"
-        try:
-            status = process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            return f"timed out: it gave no answer in {self.timeout:g} s and was stopped"
-        finally:
-            if process.returncode is None:
-                _stop(process)
+    def _run(self, argv: list[str], folder: str) -> "tuple[str | None, _Tail | None]":
+        """What went wrong, if anything, and the end of what the runner printed."""
+        with _warden(folder) as warden:
+            try:
+                process = Popen(argv, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, start_new_session=True)
+            except OSError as error:
+                return f"could not be started: {error.strerror}", None
+            tail = _Tail(process)
+            try:
+                os.write(warden.fileno(), b"%d" % process.pid)
+                tail.start()
+                status = process.wait(self.timeout)
+            except TimeoutExpired:
+                status = None
+            finally:
+                if process.returncode is None:
+                    _stop(process)
+        if status is None:
+            return f"timed out: it gave no answer in {self.timeout:g} s and was stopped", tail
         if status < 0:
-            return f"crashed with signal {-status} ({signal.strsignal(-status)})"
-        return f"failed with exit status {status}" if status else None
+            return f"crashed with signal {-status} ({signal.strsignal(-status)})", tail
+        return f"failed with exit status {status}" if status else None, tail
 
     def _error(self, fault: str) -> RunnerError:
         return RunnerError(f"the runner `{shlex.join(self.argv)}` {fault}")
@@ -103,7 +122,7 @@ class EmulatedRunner:
 def _command(argv: object) -> tuple[str, ...]:
     if isinstance(argv, str):
         try:
-            argv = shlex.split(argv)
+            argv = _split(argv, windows=os.name == "nt")
         except ValueError as error:
             raise InputError(f"cannot split the runner's command {argv!r}: {error}") from error
     elif isinstance(argv, os.PathLike):
@@ -116,17 +135,52 @@ def _command(argv: object) -> tuple[str, ...]:
     return words
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _split(command: str, *, windows: bool) -> list[str]:
+    lexer = shlex.shlex(command, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if windows:
+        # There a backslash and an apostrophe are parts of a path.
+        lexer.escape, lexer.quotes = "", '"'
+    return list(lexer)
+
+
+def _stop(process: "Popen[bytes]") -> None:
     if hasattr(os, "killpg"):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()
     # A process that is stuck inside a GPU driver may not die even now.
-    with suppress(subprocess.TimeoutExpired):
+    with suppress(TimeoutExpired):
         process.wait(5)
 
 
-def _last_words(log: BinaryIO) -> str:
-    log.seek(max(0, log.seek(0, os.SEEK_END) - _QUOTED_BYTES))
-    text = " ".join(log.read(_QUOTED_BYTES).decode(errors="replace").split())
-    return f"; it said: {text!r}" if text else ""
+@contextmanager
+def _warden(folder: str) -> Iterator[IO[bytes]]:
+    """A pipe for the runner's id. Unlike a signal handler, its reader serves any thread, and SIGKILL too."""
+    command = [sys.executable, "-I", "-S", "-c", _WARDEN, folder]
+    with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True) as process:
+        assert process.stdin
+        try:
+            yield process.stdin
+        finally:
+            process.kill()
+
+
+class _Tail(Thread):
+    """Reads all that a process prints, and keeps only the end."""
+
+    def __init__(self, process: "Popen[bytes]") -> None:
+        super().__init__(name="mxemu-runner-output", daemon=True)
+        assert process.stdout
+        self._stream, self._end = process.stdout, b""
+
+    def run(self) -> None:
+        with self._stream:
+            while chunk := os.read(self._stream.fileno(), 1 << 16):
+                self._end = (self._end + chunk)[-_QUOTED_BYTES:]
+
+    def quoted(self) -> str:
+        # A server that the runner leaves behind can hold the pipe open.
+        self.join(2)
+        text = " ".join(self._end.decode(errors="replace").split())
+        return f"; it said: {text!r}" if text else ""

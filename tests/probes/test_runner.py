@@ -2,7 +2,14 @@
 
 import fcntl
 import json
+import os
+import select
+import shlex
+import signal
+import subprocess
 import sys
+import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +19,7 @@ import mxemu
 from mxemu.errors import InputError, InputTypeError
 from mxemu.probes import suites
 from mxemu.probes.cases import Signature, emulate
-from mxemu.probes.runner import EmulatedRunner, RunnerError
+from mxemu.probes.runner import EmulatedRunner, RunnerError, _split
 from mxemu.results.captures import full
 from tests.probes.command import probe
 
@@ -139,3 +146,37 @@ def test_the_stand_in_answers_as_its_unit_and_says_that_it_is_a_model():
     device = mxemu.Runner([sys.executable, "-m", "mxemu.probes.standin", "unit.json"])
     assert np.array_equal(device.answer(SIGNATURE, CASES), emulate(UNIT, CASES))
     assert device.labels.origin == "model"
+
+
+@pytest.mark.parametrize("kill", [signal.SIGTERM, signal.SIGKILL])
+def test_a_hung_runner_and_its_folder_end_with_the_process_that_ran_it(kill):
+    os.mkfifo("alive")
+    runner(f"pipe = open('alive', 'w'); os.fork() and print(sys.argv[1], file=pipe, flush=True); {HANG}")
+    command = shlex.join([sys.executable, "-IS", "my runner.py"])
+    probing = [sys.executable, "-m", "mxemu", "probe", "--runner", command, "--fmt", "fp16", "--k", "4"]
+    with subprocess.Popen([*probing, "-o", "out"]) as parent, open("alive") as alive:
+        folder = Path(alive.readline().strip()).parent
+        assert folder.is_dir()
+        parent.send_signal(kill)
+        # The pipe ends once the runner and its child are both gone.
+        assert select.select([alive], [], [], 120)[0] and alive.read() == ""
+    deadline = time.monotonic() + 120
+    while folder.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_flood_of_output_is_not_stored():
+    flood = "[os.write(1, bytes(1 << 20)) for _ in range(64)]"
+    stored = "sum(entry.stat().st_size for entry in os.scandir(os.path.dirname(sys.argv[1])))"
+    device = runner(f"{flood}; header['device'] = str({stored})")
+    tracemalloc.start()
+    device.answer(SIGNATURE, CASES)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert int(device.labels.device) < 10_000 and peak < 8 << 20
+
+
+def test_a_windows_path_keeps_its_backslashes():
+    words = _split(r"""C:\kit\run.exe "D:\O'Neil files\x" \\host\#1""", windows=True)
+    assert words == [r"C:\kit\run.exe", r"D:\O'Neil files\x", r"\\host\#1"]
