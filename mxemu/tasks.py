@@ -21,13 +21,13 @@ from concurrent.futures import (
     ThreadPoolExecutor,
     wait,
 )
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
-from threading import Event, Lock, local
+from threading import Event, local
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 
 import mxemu
 from mxemu.errors import InputError, MxemuError, import_extra
@@ -48,6 +48,8 @@ def available_cpus() -> int:
 
 class _ThreadState(local):
     abandoned: Event | None = None
+    modules = 0
+    """How many were loaded when this thread last limited the libraries' threads."""
 
 
 _THREAD = _ThreadState()
@@ -147,15 +149,17 @@ def run_tasks(
     waiting = iter(tasks)
     running: dict[Future[Result], Task] = {}
     try:
-        while True:
-            limit = 2 * (getattr(executor, "workers", None) or available_cpus())
-            for task in islice(waiting, max(limit - len(running), 0)):
-                running[executor.submit(_run_pinned, function, task)] = task
-            if not running:
-                return
-            finished = wait(list(islice(running, 1 if ordered else None)), return_when=FIRST_COMPLETED).done
-            for future in [future for future in running if future in finished]:
-                yield running.pop(future), _result_of(future)
+        with single_threaded():
+            while True:
+                limit = 2 * (getattr(executor, "workers", None) or available_cpus())
+                for task in islice(waiting, max(limit - len(running), 0)):
+                    running[executor.submit(_run_pinned, function, task)] = task
+                if not running:
+                    return
+                awaited = list(islice(running, 1 if ordered else None))
+                finished = wait(awaited, return_when=FIRST_COMPLETED).done
+                for future in [future for future in running if future in finished]:
+                    yield running.pop(future), _result_of(future)
     finally:
         # A cluster drops a client's tasks when the client leaves.
         if not isinstance(executor, _Cluster):
@@ -175,54 +179,22 @@ def _result_of(future: "Future[Result]") -> Result:
 
 
 def _run_pinned(function: Callable[[Task], Result], task: Task) -> Result:
-    with single_threaded():
-        return function(task)
+    # OpenMP counts threads for each calling thread, and a cluster's worker is another process. Neither is
+    # restored, since other tasks may be running. Only an import can add a library, and the search is slow.
+    if _THREAD.modules != len(sys.modules):
+        _THREAD.modules = len(sys.modules)
+        _set_torch_threads(1)
+        threadpool_limits(1)
+    return function(task)
 
 
-def _set_threads(library: Any, count: int) -> None:
-    # threadpoolctl 3.8 lets only one Python thread set OpenBLAS's count, and silently ignores the others.
-    free = getattr(library, "clear_controlling_thread", lambda force: None)
-    free(force=True)
-    library.set_num_threads(count)
-    free(force=True)
-
-
-class _Pins:
-    """Thread counts belong to the whole process, so the last task to leave restores them."""
-
-    def __init__(self) -> None:
-        self._lock = Lock()
-        self._holders = 0
-        self._restore: dict[str, Callable[[], object]] = {}
-        self._libraries: list[Any] = []
-        self._modules = 0
-
-    def _pools(self) -> Iterator[tuple[str, Callable[[], int], Callable[[int], object]]]:
-        # torch goes first: it reads its count from OpenMP. A torch still being imported lacks these names.
-        if hasattr(torch := sys.modules.get("torch"), "set_num_threads") and torch:
-            yield "torch", torch.get_num_threads, torch.set_num_threads
-        # The search for loaded libraries takes milliseconds, and only an import can add one.
-        if self._modules != len(sys.modules):
-            self._modules, self._libraries = len(sys.modules), ThreadpoolController().lib_controllers
-        for library in self._libraries:
-            yield library.filepath, library.get_num_threads, partial(_set_threads, library)
-
-    def acquire(self) -> None:
-        with self._lock:
-            for name, get_count, set_count in self._pools():
-                if (count := get_count()) != 1:
-                    self._restore.setdefault(name, partial(set_count, count))
-                    set_count(1)
-            self._holders += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            while self._restore and not self._holders:
-                self._restore.popitem()[1]()
-
-
-_PINS = _Pins()
+def _set_torch_threads(count: int) -> int:
+    """Returns the count before. A torch that is absent, or still being imported, is left alone."""
+    if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "set_num_threads"):
+        return count
+    before: int = torch.get_num_threads()
+    torch.set_num_threads(count)
+    return before
 
 
 @contextmanager
@@ -231,8 +203,7 @@ def single_threaded() -> Iterator[None]:
 
     It covers the libraries loaded so far: a task that imports another enters it again afterwards.
     """
-    _PINS.acquire()
-    try:
-        yield
-    finally:
-        _PINS.release()
+    with ExitStack() as restore:
+        restore.callback(_set_torch_threads, _set_torch_threads(1))
+        with threadpool_limits(1):
+            yield
