@@ -71,7 +71,7 @@ def read_matrix(path: PathLike, options: Options, name: str | None = None) -> tu
             start = next((line.text for line in lines.whole() if line.text), "")
         if "\0" in start:
             raise _unknown_kind()
-        if start.lower().lstrip("% ").startswith("matrixmarket"):
+        if "%matrixmarket" in start.lower():
             return read_market(file, start), []
         if options.packed:
             as_words = options.bits is not False

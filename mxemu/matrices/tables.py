@@ -41,6 +41,8 @@ def read_text_matrix(path: Path, options: Options) -> tuple[Array, list[str]]:
     skipped = [f"line {line.number} ({quoted(line.text.strip())})" for line in sample[:headings]]
     if labelled:
         skipped.append(f"the row labels ({quoted(split_cells(sample[headings].text, separator)[0])}, ...)")
+    if sample[headings].text.endswith(","):
+        skipped.append("an empty last column")
     # pandas writes a row of NaN as bare separators, and a spreadsheet a wide number as hashes.
     for kind, line in hollow.items():
         if width == 1 if kind == "hashes" else line > sample[headings]:
@@ -64,6 +66,8 @@ def _rows(lines: Lines, hollow: dict[str, Line]) -> Iterator[Line]:
             gap = line
         elif re.fullmatch(r"\s*#{3,20}", line.text):
             hollow["hashes"] = line
+        elif "%%matrixmarket" in line.text.lower():
+            raise InputError(f"Matrix Market's banner must come first, and is in line {line.number}")
         elif match := _OCTAVE.match(line.text):
             if (key := match[1][:4]) in keys or _NOT_PLAIN.search(line.text):
                 raise InputError("Octave text with other or more than one plain matrix; use save -v7")

@@ -145,6 +145,7 @@ def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings
         ('"1,234.5",2.5\n', "no thousands separators"),
         ("0x3c00,0x4000\n", "a bit pattern, which needs its format"),
         ("[1 2; 3 4]\n", "put each row on its own line"),
+        ("```\n%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 0.5\n", "Matrix Market"),
         ("# type: sparse matrix\n# nnz: 2\n1 1 0.5\n2 2 3\n", "Octave text"),
         ("# name: A\n# type: matrix\n1 2\n\n# name: B\n# type: matrix\n3 4\n", "Octave text"),
         ("\N{EN DASH}1.5,2\n\N{EN DASH}3.5,4\n", "line 1: in column 1, '\N{EN DASH}1.5' is not a number"),
