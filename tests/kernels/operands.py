@@ -1,6 +1,7 @@
 """Seeded operands that aim at the places where an implementation can go wrong, and made-up units."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -10,12 +11,11 @@ from mxemu.formats import FP16, FP32, UE8M0
 from mxemu.kernels.operands import Operands, Scales
 from mxemu.reference.chain import dot
 from mxemu.units.architectures import all_units
-from mxemu.units.rules import FAMILIES, FusedRule
 
 # The SIMD guard's limits on operands, scales and accumulators, as exponents.
-OPERAND_EDGES = (-40, -30, 30, 40)
-SCALE_EDGES = (-37, -31, -24, 24, 31, 37)
-ACCUMULATOR_EDGES = (-100, -77, -60, -25, 45, 72, 92)
+OPERAND_EDGES = (-36, 30)
+SCALE_EDGES = (-35, -27, -20, 14, 21, 27)
+ACCUMULATOR_EDGES = (-100, -77, -25, 43, 72)
 
 AIMS = (
     *("narrow", "spread", "raw", "cancellation", "ties", "largest", "subnormal", "underflow", "overflow"),
@@ -77,7 +77,7 @@ def _exponent_ranges(random, unit, aim):
         return (edges[0],) * 2, (edges[1],) * 2, sorted(random.choice([edges.sum(), -60, 71], 2))
     if aim == "accumulator edge":
         edge = random.choice(ACCUMULATOR_EDGES) + random.integers(-1, 1)
-        operand = ((-40, -30), (-30, 29), (-24, -14), (20, 39))[random.integers(4)]
+        operand = ((-36, -30), (-30, 29), (-24, -14), (20, 29))[random.integers(4)]
         return operand, operand, (edge, edge)
     return (-2, 2), (-2, 2), (-3, 5)
 
@@ -143,24 +143,42 @@ def _scales(random, unit, aim, batch, m, n, k):
     return Scales(*scales, block)
 
 
-def reference_word(unit, operands, c, t, i, j):
+def dot_operands(operands, t, i, j):
+    """One output's a, b and scales, as the reference takes them."""
     scales = operands.scales
+    ks = slice(None) if operands.kept is None else operands.named_k()[t, i]
     scale_words = {"scale_a": scales.a[t, i], "scale_b": scales.b[t, :, j]} if scales else {}
-    ks = operands.named_k()[t, i] if unit.sparsity else slice(None)
-    return dot(unit, operands.a[t, i], operands.b[t, ks, j], c[t, i, j], **scale_words)
+    return operands.a[t, i], operands.b[t, ks, j], scale_words
+
+
+def reference_word(unit, operands, c, t, i, j):
+    a, b, scale_words = dot_operands(operands, t, i, j)
+    return dot(unit, a, b, c[t, i, j], **scale_words)
+
+
+@functools.cache
+def _by_family():
+    families = {}
+    for unit in all_units():
+        if not unit.d_format.is_integer:
+            families.setdefault(unit.rule.family, []).append(unit)
+    return [families[name] for name in sorted(families)]
 
 
 def made_up_unit(seed):
-    """A catalogued unit with some of its fields drawn from all that they may be."""
+    """A catalogued floating-point unit with some of its fields drawn from all that they may be."""
     random = np.random.default_rng(seed)
-    family = list(FAMILIES)[seed % len(FAMILIES)]
-    relatives = [unit for unit in all_units() if unit.rule.family == family]
+    relatives = _by_family()[seed % len(_by_family())]
     unit = relatives[random.integers(len(relatives))]
-    if unit.d_format is FP32 and not isinstance(unit.rule, FusedRule) and random.random() < 0.2:
+    if (
+        unit.d_format is FP32
+        and unit.rule.family in ("late-add", "exact", "pairwise", "fma")
+        and random.random() < 0.2
+    ):
         rule = dataclasses.replace(unit.rule, nan=0x7E00)
         unit = dataclasses.replace(unit, c_format=FP16, d_format=FP16, rule=rule)
     for name in unit.rule.parameters():
-        if name != "nan" and random.random() < 0.35:
+        if not name.endswith("nan") and random.random() < 0.35:
             allowed = range(-160, 1) if name == "exponent_floor" and seed % 2 else unit.rule.allowed(name)
             try:
                 unit = unit.replace(**{name: allowed[random.integers(len(allowed))]})

@@ -11,6 +11,8 @@ from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import Operands, Scales
 from mxemu.kernels.simd import guard
 from mxemu.kernels.simd.program import has_simd_path
+from mxemu.reference.chain import dot
+from mxemu.rules.random import random_datapath
 from mxemu.units.architectures import all_units
 from tests.kernels.operands import (
     ACCUMULATOR_EDGES,
@@ -19,14 +21,23 @@ from tests.kernels.operands import (
     aimed_operands,
     made_up_unit,
     reference_word,
+    words,
 )
 
+FLOAT_UNITS = [unit for unit in all_units() if not unit.d_format.is_integer]
 
-def distinct(units):
-    """One unit of those that differ only in their names and in M and N, which no kernel reads."""
-    return list({(u.rule, u.formats_label, u.scaling, u.shape.k): u for u in reversed(list(units))}.values())[
-        ::-1
-    ]
+
+def distinct(key):
+    return list({key(unit): unit for unit in reversed(FLOAT_UNITS)}.values())[::-1]
+
+
+def slow(values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+# No kernel reads a unit's name, M or N.
+EVERY_UNIT = distinct(lambda u: (u.rule, u.formats_label, u.scaling, u.shape.k, u.sparsity))
+EVERY_RULE = distinct(lambda u: (u.rule.family, u.d_format, bool(u.scaling), bool(u.sparsity)))
 
 
 def assert_agreement(unit, operands, c, *, sampled, note=""):
@@ -39,12 +50,12 @@ def assert_agreement(unit, operands, c, *, sampled, note=""):
         assert general[place] == reference_word(unit, operands, c, *place), f"{note}: at {place}"
 
 
-@pytest.mark.parametrize("unit", distinct(all_units()), ids=str)
+@pytest.mark.parametrize("unit", [*EVERY_RULE, *slow(u for u in EVERY_UNIT if u not in EVERY_RULE)], ids=str)
 @settings(max_examples=2)
 @given(seed=st.integers(0, 2**32), instructions=st.integers(1, 3), short=st.integers(0, 3))
 def test_every_catalogued_unit(unit, seed, instructions, short):
     assert has_simd_path(unit)
-    k = max(instructions * unit.shape.k - short, 1)
+    k = max(instructions * unit.products_in(unit.shape.k) - short, 1)
     seed += sum(str(unit).encode())
     for aim in AIMS:
         # Small blocks, so that many stay within the guard; several, so that some do not.
@@ -53,7 +64,7 @@ def test_every_catalogued_unit(unit, seed, instructions, short):
         assert_agreement(unit, *aimed_operands(unit, aim, seed, 2, 1, 32, 128 + k), sampled=0, note=aim)
 
 
-@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("seed", [*range(11), *slow(range(11, 110))])
 def test_made_up_units(seed):
     unit = made_up_unit(seed)
     for aim in AIMS:
@@ -63,6 +74,68 @@ def test_made_up_units(seed):
         assert_agreement(unit, operands, c, sampled=0, note=f"{unit.rule}, {aim}")
 
 
+TREE_FORMATS = [
+    mxemu.unit("h100", "bf16"),
+    mxemu.unit("a100", "fp16"),
+    mxemu.unit("h100", "fp16", acc="fp16"),
+    mxemu.unit("v100", "fp16", acc=("fp16", "fp32")),
+    mxemu.unit("rdna3", "bf16", acc="bf16"),
+    mxemu.unit("mi300x", "fp8"),
+    mxemu.unit("b200", "e2m1", scale="ue4m3"),
+    mxemu.unit("b200", "e5m2", scale="ue8m0"),
+    mxemu.unit("a100", "bf16", instruction="sparse"),
+    mxemu.unit("mi300x", "fp32"),
+    mxemu.unit("a100", "fp64"),
+    mxemu.unit("ieee", "bf16", acc="fp64"),
+    mxemu.unit("ieee", "fp64", acc="fp32"),
+]
+
+
+@pytest.mark.parametrize("seed", [*range(26), *slow(range(26, 390))])
+def test_random_trees(seed):
+    model = TREE_FORMATS[seed % len(TREE_FORMATS)]
+    step = (4, 2, 8, 1, 3)[seed % 5]
+    unit = model.with_datapath(random_datapath(seed, model.formats, step, extreme=seed % 2 == 0))
+    for aim in AIMS:
+        note = f"{aim}\n{unit.datapath}"
+        assert_agreement(unit, *aimed_operands(unit, aim, seed, 8, 3, 5, 2 * step + 1), sampled=3, note=note)
+        assert_agreement(unit, *aimed_operands(unit, aim, seed, 2, 1, 32, 150), sampled=0, note=note)
+
+
+def test_a_product_far_below_the_results_range_still_rounds_up(tmp_path):
+    path = tmp_path / "unit.json"
+    mxemu.unit("b200", "e4m3", scale="ue8m0").replace(exponent_floor=-1024, rounding="ru").save(path)
+    path.write_text(path.read_text().replace('"e4m3"', '"bf16"'))
+    unit, tiny = mxemu.load_unit(path), np.full((64, 64), 2.0**-100)
+    scale = mxemu.cast(tiny, "ue8m0")
+    d = mxemu.mfma(tiny[:, :1], tiny[:1], None, None, unit, scale_a=scale[:, :1], scale_b=scale[:1])
+    assert (mxemu.to_bits(d) == 1).all()
+    assert dot(unit, [27 << 7], [27 << 7], 0, scale_a=[27], scale_b=[27]) == 1
+
+
+@pytest.mark.parametrize("unit", [mxemu.unit("mi300x", "fp16"), mxemu.unit("mi300x", "fp8")], ids=str)
+def test_a_late_c_at_every_distance_from_the_products(unit):
+    """Ties, and the bits just below them, decide whether int32 was enough."""
+    random = np.random.default_rng(0)
+    a, b = (
+        words(random, unit.a_format, shape, -3, 0) for shape in ((1, 512, unit.step), (1, unit.step, 512))
+    )
+    for fraction in ("random", "ones", "one bit"):
+        c = words(random, FP32, (1, 512, 512), -30, 34, fraction)
+        assert_agreement(unit, Operands(a, b), c, sampled=20, note=fraction)
+
+
+@pytest.mark.parametrize("fmt", ["fp16", "bf16"])
+@pytest.mark.parametrize("spread", range(2, 24, 3))
+def test_exact_sums_on_both_sides_of_what_float64_holds(fmt, spread):
+    unit, random = mxemu.unit("mi100", fmt), np.random.default_rng(spread)
+    for fraction in ("random", "one bit"):
+        shapes = (16, 8, 8), (16, 8, 32)
+        a, b = (words(random, unit.a_format, shape, 8 - spread, 8, fraction) for shape in shapes)
+        c = words(random, FP32, (16, 8, 32), 14, 20, fraction)
+        assert_agreement(unit, Operands(a, b), c, sampled=2, note=fraction)
+
+
 LAYOUT_UNITS = [
     mxemu.unit("h100", "bf16"),
     mxemu.unit("v100", "fp16", acc=("fp16", "fp32")),
@@ -70,6 +143,7 @@ LAYOUT_UNITS = [
     mxemu.unit("b200", "e2m1", scale="ue4m3"),
     mxemu.unit("mi300x", "fp8"),
     mxemu.unit("mi250x", "fp64"),
+    mxemu.unit("rdna4", "bf16", instruction="sparse"),
 ]
 
 
@@ -105,9 +179,8 @@ def test_sixteen_largest_products_do_not_wrap(sign):
 
 
 def test_the_aims_lie_on_the_guards_edges():
-    rules = [unit.rule for unit in (*all_units(), mxemu.unit("h100", "bf16").replace(align_rounding="ru"))]
-    assert {guard.operand_window(rule) for rule in rules} == {abs(edge) for edge in OPERAND_EDGES}
-    edges = {np.log2(edge) for rule in rules for edge in guard.accumulator_window(rule)}
+    assert guard.OPERAND_WINDOW == OPERAND_EDGES
+    edges = {np.log2(edge) for unit in EVERY_RULE for edge in guard.accumulator_window(unit)}
     assert edges | {guard.LOWEST_BIT} == set(ACCUMULATOR_EDGES)
 
 

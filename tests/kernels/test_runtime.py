@@ -23,7 +23,7 @@ from tests.kernels.operands import AIMS, aimed_operands
 
 ROOT = Path(__file__).parents[2]
 ONE_OF_EACH_RULE = [
-    *{(u.rule.family, u.d_format): u for u in all_units()}.values(),
+    *{(u.rule.family, u.d_format): u for u in all_units() if not u.d_format.is_integer}.values(),
     mxemu.unit("mi100", "fp16"),
 ]
 
@@ -163,6 +163,7 @@ def test_flush_to_zero_mode_changes_nothing_and_is_left_on():
         torch.set_flush_denormal(False)
 
 
+@pytest.mark.slow
 def test_a_generic_processor_gives_the_same_bits():
     script = "from tests.kernels.test_runtime import *; print(native.host().cpu, digest())"
     assert python(script, NUMBA_CPU_NAME="generic") == f"generic {digest('general')}"
@@ -172,6 +173,7 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-linux-gnu"
 X86_SCALAR = r"v(add|cvtt|fmadd\d+)s[sd]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "vector", "scalar"),
     [
@@ -226,6 +228,7 @@ def copy(tmp_path):
     return shutil.copytree(ROOT / "mxemu", tmp_path / "mxemu", ignore=shutil.ignore_patterns("__pycache__"))
 
 
+@pytest.mark.slow
 def test_an_install_works_where_no_cache_can_be_written(copy):
     # Files in the way stop even root, whom permissions do not.
     for folder in [copy, *(path for path in copy.rglob("*") if path.is_dir())]:
@@ -235,6 +238,7 @@ def test_an_install_works_where_no_cache_can_be_written(copy):
     assert printed == f"{copy / '__init__.py'} 1.125 7.0"
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_imported_helper_is_never_hidden_by_the_cache(copy, tmp_path):
     cache = str(tmp_path / "cache")
     assert python(CAST, copy.parent, NUMBA_CACHE_DIR=cache).endswith(" 1.125 7.0")
