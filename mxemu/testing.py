@@ -1,22 +1,25 @@
-"""Assertions for kernel authors' test suites. They compare bit patterns, never with a tolerance."""
+"""Assertions for kernel authors' test suites: on every bit, or on a bound that no correct kernel exceeds."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mxemu.analysis.diagnosis import diagnose
 from mxemu.analysis.exact import as_float64, ulp_distance
+from mxemu.analysis.request import listed_archs, possible_units
 from mxemu.errors import InputError, InputTypeError
-from mxemu.formats import Array, Format, format_of_dtype
+from mxemu.formats import INT32, Array, Format, FormatLike, FormatsLike, format_of_dtype
 from mxemu.kernels.operands import spans
-from mxemu.ops.arrays import as_array, checked_threads
-from mxemu.ops.gemm import solve_at
+from mxemu.ops.arrays import as_array, checked_threads, warn
+from mxemu.ops.gemm import is_scaled, solve_at
 from mxemu.ops.gemm.problem import problem_of, sample_places
 from mxemu.ops.shapes import Dimensions
-from mxemu.units.lookup import ArchLike, unit
+from mxemu.units.lookup import ArchLike
 from mxemu.units.plan import Plan, checked_plan
 
-__all__ = ["assert_bitwise", "assert_gemm_sample"]
+__all__ = ["assert_bitwise", "assert_gemm_close", "assert_gemm_sample"]
 
 _PLACES_SHOWN = 5
 _CHUNK = 1 << 20
@@ -38,14 +41,14 @@ def assert_gemm_sample(
     actual: Any,
     a: Any,
     b: Any,
-    fmt: object,
+    fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     samples: int = 1024,
     seed: Any = 0,
     any_nan: bool = False,
     plan: Plan | None = None,
-    acc: object = None,
+    acc: FormatsLike | None = None,
     instruction: str | None = None,
     strict: bool = False,
     threads: int | None = None,
@@ -53,16 +56,17 @@ def assert_gemm_sample(
 ) -> None:
     """`assert_bitwise` against `mxemu.gemm` at a seeded sample of the outputs. The rest are not computed.
 
-    It takes all of `gemm`'s keywords. `out` defaults to the format of `actual`.
+    It takes all of `gemm`'s arguments, and raises its errors. `out` defaults to the format of `actual`.
+    `samples` is the number of outputs, and `seed` chooses them.
     """
     __tracebackhide__ = True
     if not isinstance(samples, int | np.integer) or isinstance(samples, bool) or samples < 1:
         raise InputError(f"samples must be a positive integer, not {samples!r}")
     result = as_array(actual, "actual")
-    if keywords.get("out") is None:
-        keywords["out"] = format_of_dtype(result.dtype)
-    problem = problem_of(a, b, **keywords)
-    chosen = unit(arch, fmt, acc=acc, instruction=instruction)
+    problem = problem_of(
+        a, b, scaled=is_scaled(arch), out=_out(result, keywords.pop("out", None)), **keywords
+    )
+    chosen = problem.unit(arch, fmt, acc, instruction)
     _require_alike(result, problem.shape.result, problem.output(chosen).format.dtype)
 
     places = np.sort(sample_places(result.shape, int(samples), seed))
@@ -72,10 +76,74 @@ def assert_gemm_sample(
         raise AssertionError(f"in a sample (seed {seed}) of {result.size:,} outputs, {report}")
 
 
-def _require_alike(actual: Array, shape: Dimensions, dtype: np.dtype[Any]) -> None:
+def assert_gemm_close(
+    actual: Any,
+    a: Any,
+    b: Any,
+    fmt: FormatsLike | None,
+    arch: ArchLike | Sequence[ArchLike],
+    *,
+    plan: Plan | None = None,
+    acc: FormatsLike | None = None,
+    instruction: str | None = None,
+    strict: bool = False,
+    threads: int | None = None,
+    **keywords: Any,
+) -> None:
+    """Pass what any correct kernel gives on these GPUs, whatever its order of k; fail with a diagnosis.
+
+    Each output must lie within a rigorous bound of the exact result: see docs/bounds.md. A `UserWarning`
+    says if that bound is too wide to tell most outputs from zero.
+
+    Args:
+        actual: The kernel's output, as an array or a tensor.
+        a, b, fmt, acc, strict, keywords: As in `gemm`, with `c=` for an addend. `out` defaults to the format
+            of `actual`.
+        arch: One GPU or unit, or a list of those that the kernel may have run on.
+        plan: The kernel's schedule, if it is known. The bound is then tighter, and allows for the plan's
+            16-bit partial sums or truncating cast. Its splits may still be added in any order.
+        instruction: Allow only this one, in place of all that the GPU has for these formats.
+        threads: Has no effect: NumPy's BLAS does the work.
+
+    Raises:
+        AssertionError: The shape is wrong, or an output is beyond its bound. The message says by how much,
+            where, and what would explain it.
+        InputError: As `gemm` does.
+    """
+    __tracebackhide__ = True
+    checked_threads(threads)
+    result, archs = as_array(actual, "actual"), listed_archs(arch)
+    out = _out(result, keywords.pop("out", None))
+    problem = problem_of(a, b, scaled=any(map(is_scaled, archs)), out=out, **keywords)
+    units = [possible_units(problem, each, fmt, acc, instruction) for each in archs]
+    _require_shape(result, problem.shape.result)
+    if not result.size:
+        return
+    chosen = [unit for own in units for unit in (own if plan is None else own[:1])]
+    found = diagnose(problem, result, chosen, None if plan is None else checked_plan(plan), strict=strict)
+    if not found.within:
+        raise AssertionError(str(found))
+    if 2 * found.blind > found.outputs:
+        advice = "" if plan else "; give the kernel's plan=, such as Plan.preset('promoted'), or a shorter K"
+        warn(
+            f"the bound is too wide to judge {found.blind:,} of {found.outputs:,} outputs{advice}",
+            UserWarning,
+        )
+
+
+def _out(actual: Array, out: FormatLike | None) -> FormatLike | None:
+    return out if out is not None else INT32 if actual.dtype == INT32.dtype else format_of_dtype(actual.dtype)
+
+
+def _require_shape(actual: Array, shape: Dimensions) -> None:
     __tracebackhide__ = True
     if actual.shape != shape:
         raise AssertionError(f"the shape is {actual.shape}, and {shape} was expected")
+
+
+def _require_alike(actual: Array, shape: Dimensions, dtype: np.dtype[Any]) -> None:
+    __tracebackhide__ = True
+    _require_shape(actual, shape)
     if actual.dtype != dtype:
         raise AssertionError(f"the dtype is {actual.dtype}, and {dtype} was expected")
     if dtype.itemsize > 8:

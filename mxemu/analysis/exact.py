@@ -61,6 +61,14 @@ def as_float64(x: Any, name: str = "x") -> Array:
         return as_array(x, name).astype(np.float64, copy=False)
 
 
+def word_values(words: Array, fmt: Format) -> Array:
+    """Words as a unit reads them, in a new float64 array: tf32 truncated, ue4m3 without its sign."""
+    words = words >> fmt.padding_bits << fmt.padding_bits if fmt.padding_bits else words
+    with ieee_mode(), np.errstate(invalid="ignore"):
+        values = np.asarray(words).view(fmt.dtype).astype(np.float64)
+    return values if fmt.signed else np.abs(values)
+
+
 def held_by_float64(x: Any, name: str) -> Array:
     """x as an array, unless widening it to float64 would round."""
     array = as_array(x, name)

@@ -1,0 +1,179 @@
+"""The usual faults of a kernel. Each predicts a sample of the outputs, and the nearest may be named."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mxemu.analysis.bounds.calls import affine, given_operands
+from mxemu.analysis.diagnosis.ranges import Miscount, miscounts
+from mxemu.analysis.exact import as_float64, word_values
+from mxemu.formats import BF16, E4M3, E5M2, FP16, FP32, FP64, TF32, Array, Format
+from mxemu.ops.arrays import round_to_words
+from mxemu.ops.gemm.epilogue import Epilogue
+from mxemu.ops.gemm.problem import Problem
+from mxemu.units.plan import Plan
+from mxemu.units.plan.fields import ROUNDINGS
+from mxemu.units.record import Unit
+
+_SAMPLE, _SAMPLED_PRODUCTS = 256, 1 << 20
+# A fault is named if it leaves this share of the error; with few outputs, which fit by chance, far less.
+_MANY, _LEFT, _LEFT_OF_FEW = 16, 1 / 5, 1 / 500
+_NARROWER = (FP32, TF32, BF16, E4M3, E5M2)
+
+
+class Culprit(NamedTuple):
+    kind: str
+    """"dropped", "doubled", "truncation", "precision", "factor", "zeros" or "not finite"."""
+    text: str
+    ks: tuple[range, ...] = ()
+    """The k that were dropped or doubled."""
+
+
+_Fault = tuple[Array, Culprit]
+"""The outputs that a fault would give, and its name."""
+
+
+class Errors(NamedTuple):
+    """For each output."""
+
+    d: Array
+    exact: Array
+    error: Array
+    bound: Array
+
+
+def culprits_of(problem: Problem, unit: Unit, plan: Plan, errors: Errors) -> list[Culprit]:
+    """What would explain the bad outputs or, if there are none, the errors of all."""
+    d, exact, error, bound = errors
+    bad, usable = error > bound, np.isfinite(d) & np.isfinite(exact) & np.isfinite(bound)
+    found = []
+    if count := int((bad & ~np.isfinite(d)).sum()):
+        found.append(Culprit("not finite", f"{count:,} outputs are Inf or NaN, where nothing can overflow"))
+    if count := int((bad & np.isfinite(d) & ~np.isfinite(exact)).sum()):
+        found.append(Culprit("not finite", f"{count:,} outputs hide an Inf or a NaN among their operands"))
+    suspects = bad & usable if bad.any() else usable
+    if not (suspects & (error > 0)).any():
+        return found
+    if bad.any() and not d[suspects].any():
+        return [*found, Culprit("zeros", "the bad outputs are all zero, as if they were never written")]
+
+    sample = _Sample(problem, unit, plan, errors, suspects)
+    culprit = sample.nearest_fault(beyond=bool(bad.any()))
+    if culprit is None and bad.any():
+        culprit = _Sample(problem, unit, plan, errors, usable).noise(error[usable].max())
+    return [*found, culprit] if culprit else found
+
+
+class _Sample:
+    def __init__(self, problem: Problem, unit: Unit, plan: Plan, errors: Errors, among: Array) -> None:
+        places = np.flatnonzero(among)
+        size = min(max(_SAMPLED_PRODUCTS // max(problem.shape.k, 1), _MANY), _SAMPLE, places.size)
+        places = np.random.default_rng(0).choice(places, size, replace=False)
+        self.problem, self.unit = problem.at(places), unit
+        self.cast = problem.output(unit)._replace(rounding=plan.out_rounding)
+        self.d, exact, _, bound = (x.flat[places] for x in errors)
+        self.weights = 1 / np.maximum(bound, 2.0**-500)
+        self.gain = np.reshape(affine(self.problem, unit, plan)[0], (-1, 1))
+
+        given = self._products(self.problem)
+        self.offset = exact - given.sum(-1)
+        # The kernel may round as it claims, or not at all.
+        roundings = ROUNDINGS if unit.a_format is TF32 else ["rne"]
+        claimed = (self._narrowed(unit.a_format, unit.b_format, rounding) for rounding in roundings)
+        self.products = min([given, *claimed], key=lambda x: self._miss(self._total(x)))
+        self.expected = self._total(self.products)
+
+    def nearest_fault(self, *, beyond: bool) -> Culprit | None:
+        if self.d.size < _MANY and not beyond:
+            return None
+        # Equal outputs are one witness, and so can be fitted by chance.
+        varied = np.unique(self.expected[self._cast(self.expected) != self.d]).size >= _MANY
+        faults = [*self._miscount(), *(self._truncation() if varied or beyond else ())]
+        if varied:
+            faults += [*self._narrowings(), self._factor()]
+        misses = ((self._miss(values), culprit) for values, culprit in faults)
+        miss, culprit = min(misses, key=lambda pair: pair[0], default=(np.inf, None))
+        # Units that truncate shrink every sum by a factor of their own.
+        if culprit and culprit.kind == "factor" and not beyond:
+            return None
+        return culprit if miss < self._miss(self.expected) * (_LEFT if varied else _LEFT_OF_FEW) else None
+
+    def noise(self, worst: float) -> Culprit | None:
+        """Small errors everywhere, which no one fault explains."""
+        errors = abs(self.d - self.expected)
+        typical = np.median(errors / np.sqrt(self.expected**2 + (self.products**2).sum(-1)))
+        if self.d.size < _MANY or not 0 < typical < 2**-5 or worst > 100 * np.median(errors):
+            return None
+        return Culprit(
+            "precision",
+            f"a lower precision than claimed: outputs are good to about {-np.log2(typical):.0f} bits, "
+            "as with a narrower accumulator, narrower partial sums or a cast on the way",
+        )
+
+    def _miscount(self) -> Iterator[_Fault]:
+        if found := miscounts(
+            self.products, self.d - self.expected, self.weights, anywhere=self.d.size >= _MANY
+        ):
+            change = sum(x.sign * self.products[:, x.ks.start : x.ks.stop].sum(-1) for x in found)
+            # A range that only resembles the errors leaves them above the bound.
+            if np.median(abs(self._cast(self.expected + change) - self.d) * self.weights) <= 2:
+                yield self.expected + change, _miscount_culprit(found, self.problem.shape.k)
+
+    def _truncation(self) -> Iterator[_Fault]:
+        if (out := self.cast.format).bits < max(self.unit.d_format.bits, FP32.bits):
+            text = f"the cast to {out} truncates, where it should round to nearest"
+            yield self._cast(self.expected, "rz"), Culprit("truncation", text)
+
+    def _factor(self) -> _Fault:
+        factor = float(np.nanmedian(np.append(self.d / self.expected, 1)))
+        return factor * self.expected, Culprit(
+            "factor", f"the outputs are {factor:.4g} times what they should be"
+        )
+
+    def _narrowings(self) -> Iterator[_Fault]:
+        claimed = self.unit.a_format, self.unit.b_format
+        if self.unit.d_format.is_integer:
+            return
+        text = "the cast of the operands to {} truncates, where it should round to nearest"
+        yield self._total(self._narrowed(*claimed, "rz")), Culprit("truncation", text.format(claimed[0]))
+        for fmt in _NARROWER:
+            if fmt.fraction_bits < max(x.fraction_bits for x in claimed):
+                name = f"{TF32} or {FP16}" if fmt is TF32 else fmt
+                for rounding, verb in (("rne", "rounded"), ("rz", "truncated")):
+                    text = f"a lower precision than claimed: the operands were {verb} to {name}"
+                    yield self._total(self._narrowed(fmt, fmt, rounding)), Culprit("precision", text)
+
+    def _narrowed(self, a_format: Format, b_format: Format, rounding: str) -> Array:
+        a, b = (
+            word_values(round_to_words(x, fmt, "an operand", rounding=rounding, saturate=True), fmt)
+            for x, fmt in ((self.problem.a, a_format), (self.problem.b, b_format))
+        )
+        return self._products(self.problem._replace(a=a, b=b))
+
+    def _products(self, problem: Problem) -> Array:
+        """[output, k]: what each k adds."""
+        return np.asarray(np.multiply(*given_operands(problem, self.unit))[:, 0] * self.gain)
+
+    def _total(self, products: Array) -> Array:
+        return np.asarray(products.sum(-1) + self.offset)
+
+    def _cast(self, values: Array, rounding: str | None = None) -> Array:
+        cast = self.cast._replace(rounding=rounding or self.cast.rounding)
+        return as_float64(Epilogue(FP64, (cast,)).finish(np.nan_to_num(values)))
+
+    def _miss(self, values: Array) -> float:
+        return float(np.nan_to_num(np.mean(abs(self._cast(values) - self.d) * self.weights), nan=np.inf))
+
+
+def _miscount_culprit(found: list[Miscount], k: int) -> Culprit:
+    def phrase(x: Miscount) -> str:
+        ks = f"k = {x.ks[0]}" + f"..{x.ks[-1]}" * (len(x.ks) > 1)
+        if x.ks.stop == k and x.ks.start:
+            lost = "a lost" if x.sign < 0 else "a doubled"
+            return f"{lost} tail of k: {ks}, the last {len(x.ks):,} of {k:,}, is " + verbs[x.sign]
+        return f"{ks} is {verbs[x.sign]}"
+
+    verbs = {-1: "dropped", 1: "added twice"}
+    text = "; ".join(map(phrase, found)) + " (other k would fit as well)" * any(x.ambiguous for x in found)
+    return Culprit("dropped" if found[0].sign < 0 else "doubled", text, tuple(x.ks for x in found))
