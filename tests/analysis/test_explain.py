@@ -8,11 +8,8 @@ from click.testing import CliRunner
 import mxemu
 from mxemu import Plan, explain, gemm
 from mxemu.cli import main
-from mxemu.units.architectures import all_units
-from tests.kernels.operands import aimed_operands, reference_word
+from tests.analysis.hard_cases import UNITS, hard_case, random_plan, tree_unit
 from tests.ops.gemm.data import factors, operands
-
-UNITS = list({(u.rule, u.a_format, u.c_format, u.d_format, u.scaling): u for u in all_units()}.values())
 
 
 def exact(x):
@@ -23,24 +20,74 @@ def causes(account):
     return {cause: amount for cause, amount in account.errors.items() if amount}
 
 
-@pytest.mark.parametrize("aim", ["narrow", "subnormal", "underflow", "specials"])
-def test_on_every_rule_the_causes_add_up_to_the_error(aim):
-    split = 0
-    for seed, unit in enumerate(UNITS):
-        words, c = aimed_operands(unit, aim, seed, 1, 1, 1, 37)
-        a, b = words.a[0].view(unit.a_format.dtype), words.b[0].view(unit.b_format.dtype)
-        scales = {
-            f"scale_{name}": x[0].view(unit.scaling.format.dtype)
-            for name, x in zip("ab", words.scales or (), strict=False)
-        }
-        explanation = explain(a, b, c[0].view(unit.c_format.dtype), None, unit, **scales)
+def widest(text):
+    return max(map(len, text.splitlines()))
+
+
+def sentences(explanation):
+    return " ".join(str(explanation).split())
+
+
+def word_of(x):
+    return x.view(f"u{x.itemsize}").item()
+
+
+@pytest.mark.parametrize(
+    "aim",
+    ["specials", *(pytest.param(x, marks=pytest.mark.slow) for x in ("subnormal", "underflow")), "narrow"],
+)
+def test_on_every_tree_the_causes_add_up_to_the_error_and_the_report_fits(aim):
+    units, split = [*UNITS, *map(tree_unit, range(30))], 0
+    for seed, unit in enumerate(units):
+        a, b, c, keywords = hard_case(unit, aim, seed, 1, 1, 37)
+        explanation = explain(a, b, c, None, unit, **keywords)
         account = explanation.accounts[0]
-        assert account.word == reference_word(unit, words, c, 0, 0, 0), unit
+        assert account.word == word_of(mxemu.mfma(a, b, c, None, unit, **keywords)), unit
         assert unit.d_format.hex(account.word) in str(explanation)
+        assert widest(str(explanation)) <= 80 and widest(explanation.text(width=120)) <= 120, unit
         if account.errors:
             assert sum(account.errors.values()) == exact(account.value) - account.exact, unit
             split += 1
-    assert split == len(UNITS) or (aim == "specials" and 0 < split < len(UNITS))
+    assert split == len(units) or (aim == "specials" and 0 < split < len(units))
+
+
+@pytest.mark.parametrize("every", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_random_plans_are_explained_on_scaled_sparse_and_integer_units_too(every):
+    for seed, unit in list(enumerate(UNITS))[::every]:
+        random = np.random.default_rng(seed)
+        a, b, c, keywords = hard_case(unit, "narrow", seed, 3, 4, 300)
+        keywords |= {"plan": random_plan(random, unit), "alpha": 3, "bias": np.arange(4)}
+        keywords["out"] = None if seed % 2 else "bf16"
+        account = explain(a, b, c, None, unit, at=(1, 3), **keywords).accounts[0]
+        assert account.word == word_of(gemm(a, b, None, unit, c=c, **keywords)[1, 3]), unit
+        assert sum(account.errors.values()) == exact(account.value) - account.exact, unit
+
+
+def test_rows_carry_the_names_that_the_datapath_prints():
+    unit = mxemu.unit("mi300x", "bf16")
+    explanation = explain([1, 2**-23], [1, 1], 2**9, None, unit)
+    defined = {line.split()[0] for line in str(unit.datapath).splitlines()}
+    assert {change.label for change in explanation.accounts[0].steps[0].changes} - defined == {
+        "p0",
+        "p1",
+        "c",
+    }
+    assert str(unit.datapath).splitlines()[0] in str(explanation)
+
+
+def test_a_sparse_unit_shows_its_stored_k_and_ignores_the_other_b():
+    a, b = [0, 2, 0, 0], [np.nan, 3, np.inf, 5]
+    account = explain(a, b, 1, "fp16", "mi300x", instruction="sparse", kept=[3, 1]).accounts[0]
+    assert (account.value, account.error, account.pieces[0].ks) == (7, 0, [3, 1])
+    assert (
+        reported("0,2,0,0 nan,3,inf,5 --fmt fp16 --instruction sparse --kept 1,3")["units"][0]["value"] == 6
+    )
+
+
+def test_an_integer_unit_shows_its_overflow():
+    explanation = explain([100], [100], 2**31 - 1, "int8", "h100")
+    assert causes(explanation.accounts[0]) == {"accumulator rounding": -(2**32)}
+    assert ["result", str(9999 - 2**31)] in [line.split() for line in str(explanation).splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -107,8 +154,8 @@ def test_the_first_step_at_which_units_part_is_named_and_shown():
     assert (first.units, first.stage, first.ks) == ((0, 1), "step", list(range(128, 144)))
     assert first.steps == (range(8, 9), range(16, 18))
     assert first.values == (1 + 2**-23, 1 + 2**-22)
-    text = str(explanation)
-    assert "h100 and mi300x first part at k = 128..143 (step 8 of h100, steps 16..17 of mi300x)" in text
+    text = sentences(explanation)
+    assert text.index("first part at k = 128..143") < text.index("step 0:")
     assert "h100 and b200 agree" in text and "step 16: k = 128..135" in text
     assert "step 5:" not in text and "step 5:" in explanation.text(all_steps=True)
 
@@ -132,7 +179,7 @@ def test_each_gpu_can_have_its_own_plan():
     ],
 )
 def test_plans_are_compared_on_one_gpu(plans, sentence):
-    assert sentence in str(explain(*late_parting(), None, "bf16", "h100", plan=plans))
+    assert sentence in sentences(explain(*late_parting(), None, "bf16", "h100", plan=plans))
 
 
 def test_a_step_shows_its_terms_and_their_dropped_bits():
@@ -178,7 +225,8 @@ def reported(line):
     return json.loads(result.stdout)
 
 
-def test_the_command_takes_typed_numbers_in_every_spelling():
+def test_the_command_takes_typed_numbers_in_every_spelling(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     result = run("-1,2^-24,0x1.8p-23,0x3f80 1,1,1,0.5 0.25 --fmt bf16")
     expected = explain([-1, 2**-24, 1.5 * 2**-23, 1], [1, 1, 1, 0.5], 0.25, "bf16", ["h100", "mi300x"])
     assert (result.exit_code, result.stdout) == (0, f"{expected}\n")
@@ -213,6 +261,26 @@ def test_the_command_reads_matrices_plans_and_units_from_files(tmp_path, monkeyp
         assert int(report["units"][0]["word"], 16) == word
 
 
+def test_the_command_takes_transposed_typed_files_and_an_instructions_scales(tmp_path, monkeypatch):
+    from safetensors.numpy import save_file
+
+    monkeypatch.chdir(tmp_path)
+    a, b = operands("fp16", 3, 20, 4)
+    save_file({"a": a, "b": b.T.copy()}, "layer.safetensors")
+    report = reported("layer.safetensors --transpose-b --at 2,3 --arch h100")
+    assert int(report["units"][0]["word"], 16) == word_of(mxemu.mfma(a, b, None, "fp16", "h100")[2, 3])
+
+    (unit,) = reported("1,6 3,1 --fmt e2m1 --arch b200 --scale ue8m0 --scale-a 4 --scale-b 2^-1")["units"]
+    assert unit["value"] == 18 and "ue8m0 scales" in unit["unit"]
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+def test_the_command_fits_the_terminal(columns, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    result = run("0.1,-3,1e-9 7,0.3,5 1000 --fmt bf16 --arch h100,a100,mi250x,mi300x,rdna3 --all-steps")
+    assert result.exit_code == 0 and columns - 30 < widest(result.stdout) <= columns
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -220,6 +288,13 @@ def test_the_command_reads_matrices_plans_and_units_from_files(tmp_path, monkeyp
         ("1,2 1,2", "--fmt bf16"),
         ("1,2 1,2,3 --fmt bf16", "must agree on K"),
         ("1,x 1,2 --fmt bf16", "neither a file nor a list of numbers"),
+        ("1e999 1", "1e999 is outside the range"),
+        ("1 -1e-999 --fmt fp64", "-1e-999 is outside the range"),
+        ("2^1024 1 --fmt bf16", "outside the range"),
+        ("0xAp-2000 1 --fmt bf16", "outside the range"),
+        ("1 1 --fmt bf16 --alpha 1e999", "alpha: 1e999"),
+        ("1.5 1 --fmt int8", "1.5"),
+        ("1 1 --fmt bf16 --kept 0,1", "is dense"),
         ("missing.npz --fmt bf16", "missing.npz"),
         ("0x10000 1 --fmt bf16", "not a word of bf16"),
         ("0x38 1 --fmt fp8", "no one value"),

@@ -1,24 +1,26 @@
 """One output on one unit: the reference's trace of it, and its error split by cause."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.analysis.exact import as_float64
-from mxemu.formats import FP32, Array, Format
-from mxemu.kernels.float_mode import ieee_mode
+from mxemu.analysis.exact import as_float64, word_values
+from mxemu.analysis.request import given_epilogue
+from mxemu.errors import InputError
+from mxemu.formats import Array, Format
 from mxemu.kernels.operands import Scales, spans
 from mxemu.ops.arrays import operand_words
 from mxemu.ops.gemm.chains import Words, add_up, scale_blocks
-from mxemu.ops.gemm.epilogue import Terms
+from mxemu.ops.gemm.epilogue import Add, Cast, Epilogue, Scale
 from mxemu.ops.gemm.fma import fma
 from mxemu.ops.gemm.job import Job
 from mxemu.ops.gemm.problem import Problem, working_format
+from mxemu.ops.sparse import kept_indices
 from mxemu.reference.chain import dot
-from mxemu.reference.numbers import decode, exactly
 from mxemu.reference.trace import Step
 from mxemu.units.plan import Plan
 from mxemu.units.plan.schedule import Chain, chains_in
@@ -32,8 +34,9 @@ class Piece(NamedTuple):
     """A run of steps that the unit chains without a break."""
 
     split: int
+    """Which of the plan's chains it is part of, in the order of their lowest k."""
     ks: list[int]
-    """The k at each place, and -1 for padding."""
+    """The k of each product, and -1 for padding. A sparse unit has products only where a is stored."""
     steps: list[Step]
 
 
@@ -68,7 +71,7 @@ class Account:
 
     @property
     def value(self) -> float:
-        return float(_values(np.array(self.word, self.format.word_dtype), self.format))
+        return float(word_values(np.array(self.word, self.format.word_dtype), self.format))
 
     @property
     def error(self) -> Fraction | None:
@@ -84,7 +87,174 @@ class _NotFinite(Exception):
     """An Inf or a NaN has no error to split."""
 
 
-def fraction_of(x: Any) -> Fraction:
+class _Run(NamedTuple):
+    """A piece of a GEMM, its result, and the two block-wise scales that it is multiplied by."""
+
+    piece: Piece
+    value: Array
+    scales: tuple[Array, ...]
+
+
+def chain_account(problem: Problem, unit: Unit, *, strict: bool) -> Account:
+    """The account of `mxemu.dot`, for a 1 x 1 problem."""
+    words = Words.of(problem, unit, None, strict=strict)
+    given_c = np.zeros(1) if problem.terms.c is None else problem.terms.c.reshape(1)
+    c = operand_words(given_c, unit.c_format, "c", strict=strict)
+    piece, word = _traced(unit, words, _kept(problem, unit, words), 0, np.arange(problem.shape.k), int(c[0]))
+
+    operands = _operands(words, unit)
+    exact = errors = None
+    try:
+        given_sum, read_sum = _product_sums(problem, unit, words, [piece])
+        exact = given_sum + _fraction(given_c)
+        errors = _errors_within([piece], [Fraction(1)])
+        errors["input conversion"] = read_sum + _fraction(word_values(c, unit.c_format)) - exact
+    except _NotFinite:
+        errors = None
+    return Account(unit, None, unit.d_format, word, exact, errors, _given(problem), operands, [piece], [])
+
+
+def gemm_account(problem: Problem, unit: Unit, plan: Plan, *, strict: bool) -> Account:
+    """The account of `mxemu.gemm`, for a 1 x 1 problem. Only the merge and the epilogue are `gemm`'s code."""
+    unit, words, (region,), epilogue = Job.of(problem, unit, plan, strict=strict)
+    chains = sorted(chains_in(region.schedule), key=lambda x: x.ks[x.ks >= 0].min(initial=problem.shape.k))
+    runs, stages, partials = list[_Run](), list[Stage](), dict[Chain, Array]()
+    kept = _kept(problem, unit, words)
+    for split, chain in enumerate(chains):
+        total = np.zeros(1, np.float32)
+        for run in _runs(unit, words, kept, split, chain):
+            runs.append(run)
+            if chain.promote_every or run.scales:
+                total = fma(run.value.astype(np.float32), np.prod(run.scales, 0, np.float32), total)
+                stages.append(Stage(f"promoted total after piece {len(runs)}", total.item()))
+            else:
+                total = run.value
+        partials[chain] = total
+    merged = add_up(region.schedule, partials.__getitem__)
+    if len(chains) > 1:
+        stages += [Stage(f"split {split}", partials[chain].item()) for split, chain in enumerate(chains)]
+        stages.append(Stage(f"{plan.merge} merge", merged.item()))
+    stages += _epilogue_stages(epilogue, merged)
+    result = epilogue.finish(merged)
+
+    pieces, operands = [run.piece for run in runs], _operands(words, unit)
+    exact = errors = None
+    try:
+        given_sum, read_sum = _product_sums(problem, unit, words, pieces)
+        given_gain, given_offset = _affine(given_epilogue(problem, unit, plan))
+        exact = given_gain * given_sum + given_offset
+        gain, offset = _affine(epilogue)
+        weights = [gain * prod(map(_fraction, run.scales)) for run in runs]
+        errors = _errors_within(pieces, weights)
+        errors["input conversion"] = gain * read_sum + offset - exact
+        pieces_sum = sum(weight * _fraction(run.value) for weight, run in zip(weights, runs, strict=True))
+        errors["merging"] = gain * _fraction(merged) - pieces_sum
+        errors["output cast"] = _fraction(result) - (gain * _fraction(merged) + offset)
+    except _NotFinite:
+        errors = None
+    word = result.view(epilogue.out.word_dtype).item()
+    return Account(unit, plan, epilogue.out, word, exact, errors, _given(problem), operands, pieces, stages)
+
+
+def _kept(problem: Problem, unit: Unit, words: Words) -> Array | None:
+    """For a sparse unit, the stored k of each group of a."""
+    if not unit.sparsity:
+        return None
+    kept = kept_indices(unit, words.a, problem.kept).reshape(-1, unit.sparsity.keeps * unit.sparsity.run)
+    return np.where(kept < problem.shape.k, kept, -1)
+
+
+def _traced(
+    unit: Unit, words: Words, kept: Array | None, split: int, ks: Array, c: int = 0
+) -> tuple[Piece, int]:
+    """The reference on some k, and the word of its result."""
+    # The appended zero is what padding's k of -1 selects.
+    a, b = (np.append(x, np.zeros(1, x.dtype)) for x in (words.a, words.b))
+    scales = {}
+    if own := words.unit_scales:
+        blocks = [ks[span].max(initial=0) // own.block for span in spans(ks.size, own.block)]
+        if (ks // own.block != np.repeat(blocks, own.block)[: ks.size])[ks >= 0].any():
+            raise InputError(
+                f"explain needs promote_every to be a multiple of the scales' block, {own.block}"
+            )
+        scales = {"scale_a": own.a.flat[blocks], "scale_b": own.b.flat[blocks]}
+    if kept is not None:
+        groups = ks[:: 2 * kept.shape[1]] // (2 * kept.shape[1])
+        ks = np.where(groups[:, None] < 0, -1, kept[groups]).reshape(-1)
+    piece = Piece(split, ks.tolist(), [])
+    return piece, dot(unit, a[ks], b[ks], c, trace=piece.steps, **scales)
+
+
+def _runs(unit: Unit, words: Words, kept: Array | None, split: int, chain: Chain) -> Iterator[_Run]:
+    ks, outer = chain.ks, words.scales
+    blocks = scale_blocks(chain, chain.promote_every, outer.block) if outer else np.empty(0)
+    for i, span in enumerate(list(spans(ks.size, chain.promote_every or max(ks.size, 1))) or [slice(0)]):
+        piece, word = _traced(unit, words, kept, split, ks[span])
+        value = np.full(1, word, unit.d_format.word_dtype).view(unit.d_format.dtype)
+        scales = tuple(x.flat[blocks[i : i + 1]] for x in outer[:2]) if outer and ks.size else ()
+        yield _Run(piece, value.astype(working_format(unit).dtype), scales)
+
+
+def _epilogue_stages(epilogue: Epilogue, merged: Array) -> Iterator[Stage]:
+    """The value on either side of each cast."""
+    for end, step in enumerate(epilogue.steps):
+        if isinstance(step, Cast):
+            before, after = (
+                as_float64(epilogue.run(merged, epilogue.steps[:n])).item() for n in (end, end + 1)
+            )
+            yield from (
+                Stage(f"epilogue in {epilogue.working}", before),
+                Stage(f"cast to {step.format}", after),
+            )
+
+
+def _errors_within(pieces: list[Piece], weights: list[Fraction]) -> dict[str, Fraction]:
+    """What the unit itself lost, each piece weighted by its share in the output."""
+    errors = dict.fromkeys(CAUSES, Fraction(0))
+    for piece, weight in zip(pieces, weights, strict=True):
+        for change in (change for step in piece.steps for change in step.changes):
+            if change.after != change.before:
+                lost = _fraction(change.after) - _fraction(change.before)
+                errors[_CAUSE_OF_CHANGE[change.cause]] += weight * lost
+    return errors
+
+
+def _product_sums(
+    problem: Problem, unit: Unit, words: Words, pieces: list[Piece]
+) -> tuple[Fraction, Fraction]:
+    """The exact sum of the scaled products, as given and as read."""
+    given_scales, read_scales = problem.block_scales, words.scales
+    if (own := words.unit_scales) and unit.scaling:
+        values = (word_values(x, unit.scaling.format) for x in own[:2])
+        given_scales = read_scales = Scales(*values, own.block)
+    # A sparse unit never reads the b that no stored entry names, even if it is NaN.
+    ks = {k for piece in pieces for k in piece.ks if k >= 0}.union(np.flatnonzero(problem.a).tolist())
+
+    def total(a: Array, b: Array, scales: Scales | None) -> Fraction:
+        def factors(k: int) -> list[Any]:
+            return [
+                a.flat[k],
+                b.flat[k],
+                *([x.flat[k // scales.block] for x in scales[:2]] if scales else []),
+            ]
+
+        return sum((prod(map(_fraction, factors(k))) for k in ks), Fraction(0))
+
+    return total(problem.a, problem.b, given_scales), total(*_operands(words, unit), read_scales)
+
+
+def _affine(epilogue: Epilogue) -> tuple[Fraction, Fraction]:
+    """The epilogue without its roundings is gain * accumulator + offset."""
+    gain, offset = Fraction(1), Fraction(0)
+    for step in epilogue.steps:
+        if isinstance(step, Scale):
+            gain, offset = (prod(map(_fraction, step.factors), start=x) for x in (gain, offset))
+        elif isinstance(step, Add):
+            offset += _fraction(step.addend) * (1 if step.weight is None else _fraction(step.weight))
+    return gain, offset
+
+
+def _fraction(x: Any) -> Fraction:
     """The exact value of a finite NumPy scalar, float or MPFR number."""
     if isinstance(x, np.ndarray | np.generic):
         x = np.reshape(x, ())[()]
@@ -97,141 +267,9 @@ def fraction_of(x: Any) -> Fraction:
         raise _NotFinite from None
 
 
-def chain_account(problem: Problem, unit: Unit, *, strict: bool) -> Account:
-    """The account of `mxemu.dot`, for a 1 x 1 problem. Its block scales are the instruction's own."""
-    words = Words.of(problem._replace(block_scales=None), unit, None, strict=strict)
-    given_c = np.zeros(1) if problem.terms.c is None else problem.terms.c.reshape(1)
-    c = operand_words(given_c, unit.c_format, "c", strict=strict)
-    steps: list[Step] = []
-    scales, scale_words = None, {}
-    if problem.block_scales and unit.scaling:
-        left, right = (x.view(np.uint8).reshape(-1) for x in problem.block_scales[:2])
-        scale_words = {"scale_a": left, "scale_b": right}
-        fmt, block = unit.scaling
-        scales = Scales(_values(left, fmt), _values(right, fmt), block)
-    word = dot(unit, words.a.flat, words.b.flat, c[0], trace=steps, **scale_words)
-
-    pieces = [Piece(0, list(range(problem.shape.k)), steps)]
-    operands = _operands(words, unit)
-    exact = errors = None
-    try:
-        exact = _exact(problem.a, problem.b, scales, Terms(c=given_c))
-        errors = _errors_within(pieces, [Fraction(1)])
-        errors["input conversion"] = _exact(*operands, scales, Terms(c=_values(c, unit.c_format))) - exact
-    except _NotFinite:
-        errors = None
-    return Account(unit, None, unit.d_format, word, exact, errors, _given(problem), operands, pieces, [])
-
-
-def gemm_account(problem: Problem, unit: Unit, plan: Plan, *, strict: bool) -> Account:
-    """The account of `mxemu.gemm`, for a 1 x 1 problem. Only the merge and the epilogue are `gemm`'s code."""
-    unit, words, (region,), epilogue = Job.of(problem, unit, plan, strict=strict)
-    working, output = working_format(unit), problem.output(unit)
-    terms = problem.terms_for(unit).rounded(working, strict=strict)
-
-    chains = list(chains_in(region.schedule))
-    partials = [np.zeros((1, 1, 1), working.dtype) for _ in chains]
-    pieces, values, factors, stages = [], [], [], []
-    for piece, value, (left, right) in _run_pieces(unit, words, chains):
-        pieces.append(piece)
-        values.append(value)
-        factors.append((left, right))
-        if plan.promote_every or words.scales:
-            with np.errstate(all="ignore"):
-                value = fma(value, np.asarray(left * right), partials[piece.split])
-            stages.append(Stage(f"promoted total after piece {len(pieces)}", value.item()))
-        partials[piece.split] = value
-    merged = add_up(region.schedule, dict(zip(chains, partials, strict=True)).__getitem__)
-    if plan.splits > 1:
-        stages += [Stage(f"split {split}", partial.item()) for split, partial in enumerate(partials)]
-        stages.append(Stage(f"{plan.merge} merge", merged.item()))
-    result = epilogue.finish(merged)
-    stages.append(Stage(f"epilogue in {working}", epilogue.run(merged, epilogue.steps[:-1]).item()))
-    stages.append(Stage(f"cast to {output.format}", as_float64(result).item()))
-
-    operands = _operands(words, unit)
-    exact = errors = None
-    try:
-        exact = _exact(problem.a, problem.b, problem.block_scales, problem.terms_for(unit))
-        gain, offset = _affine(terms)
-        weights = [gain * fraction_of(left) * fraction_of(right) for left, right in factors]
-        errors = _errors_within(pieces, weights)
-        errors["input conversion"] = _exact(*operands, words.scales, terms) - exact
-        errors["merging"] = gain * fraction_of(merged) - _weighted(weights, values)
-        errors["output cast"] = fraction_of(result) - (gain * fraction_of(merged) + offset)
-    except _NotFinite:
-        errors = None
-    word = result.view(output.format.word_dtype).item()
-    return Account(unit, plan, output.format, word, exact, errors, _given(problem), operands, pieces, stages)
-
-
-def _run_pieces(
-    unit: Unit, words: Words, chains: list[Chain]
-) -> Iterator[tuple[Piece, Array, tuple[Any, Any]]]:
-    """Each piece, with its result in the working format and its two block-wise scales."""
-    # The appended zero is what padding's k of -1 selects.
-    a, b = ([*x.reshape(-1).tolist(), 0] for x in (words.a, words.b))
-    for split, chain in enumerate(chains):
-        ks = chain.ks.tolist()
-        length = chain.promote_every or max(len(ks), 1)
-        blocks = scale_blocks(chain, length, words.scales.block) if words.scales else np.empty(0)
-        for index, span in enumerate(spans(len(ks), length)):
-            piece = Piece(split, ks[span], [])
-            word = dot(unit, [a[k] for k in piece.ks], [b[k] for k in piece.ks], 0, trace=piece.steps)
-            value = np.full((1, 1, 1), word, unit.d_format.word_dtype).view(unit.d_format.dtype)
-            left = right = np.ones((), FP32.dtype)[()]
-            if words.scales:
-                left, right = words.scales.a.flat[blocks[index]], words.scales.b.flat[blocks[index]]
-            yield piece, value.astype(working_format(unit).dtype), (left, right)
-
-
-def _errors_within(pieces: list[Piece], weights: list[Fraction]) -> dict[str, Fraction]:
-    """What the unit itself lost, each piece weighted by its share in the output."""
-    errors = dict.fromkeys(CAUSES, Fraction(0))
-    for piece, weight in zip(pieces, weights, strict=True):
-        for change in (change for step in piece.steps for change in step.changes):
-            if change.after != change.before:
-                lost = fraction_of(change.after) - fraction_of(change.before)
-                errors[_CAUSE_OF_CHANGE[change.cause]] += weight * lost
-    return errors
-
-
-def _exact(a: Array, b: Array, scales: Scales | None, terms: Terms) -> Fraction:
-    products = [fraction_of(x) * fraction_of(y) for x, y in zip(a.flat, b.flat, strict=True)]
-    if scales:
-        factors = [fraction_of(x) * fraction_of(y) for x, y in zip(scales.a.flat, scales.b.flat, strict=True)]
-        products = [product * factors[k // scales.block] for k, product in enumerate(products)]
-    gain, offset = _affine(terms)
-    return gain * sum(products) + offset
-
-
-def _affine(terms: Terms) -> tuple[Fraction, Fraction]:
-    """The epilogue without its roundings is gain * accumulator + offset."""
-
-    def exact(x: Array | None, default: int) -> Fraction:
-        return Fraction(default) if x is None else fraction_of(x)
-
-    last = exact(terms.scale_out, 1)
-    beta = 0 if terms.c is None else exact(terms.beta, 1)
-    gain = exact(terms.alpha, 1) * exact(terms.scale_a, 1) * exact(terms.scale_b, 1)
-    return last * gain, last * ((beta and beta * exact(terms.c, 0)) + exact(terms.bias, 0))
-
-
-def _weighted(weights: Iterable[Fraction], values: Iterable[Array]) -> Fraction:
-    return sum((w * fraction_of(x) for w, x in zip(weights, values, strict=True)), Fraction(0))
-
-
 def _given(problem: Problem) -> tuple[Array, Array]:
     return as_float64(problem.a).reshape(-1), as_float64(problem.b).reshape(-1)
 
 
 def _operands(words: Words, unit: Unit) -> tuple[Array, Array]:
-    return _values(words.a.reshape(-1), unit.a_format), _values(words.b.reshape(-1), unit.b_format)
-
-
-def _values(words: Array, fmt: Format) -> Array:
-    """Words as the reference reads them: tf32 truncated, ue4m3 without its sign."""
-    with exactly(), ieee_mode():
-        return np.array([float(decode(word, fmt)) for word in words.reshape(-1).tolist()]).reshape(
-            words.shape
-        )
+    return word_values(words.a.reshape(-1), unit.a_format), word_values(words.b.reshape(-1), unit.b_format)

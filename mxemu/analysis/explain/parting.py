@@ -1,7 +1,7 @@
 """Where two units first part. Their steps can differ in length, so they are compared where both end one."""
 
 from collections.abc import Iterator
-from itertools import groupby, takewhile
+from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import gmpy2
 import numpy as np
 
 from mxemu.analysis.explain.account import Account, Piece
+from mxemu.analysis.wording import runs_text
 from mxemu.reference.numbers import Number
 
 
@@ -57,8 +58,7 @@ def first_parting(accounts: list[Account], first: int, second: int) -> Parting |
 
 def k_ranges(ks: list[int]) -> str:
     """For instance "k = 0..63, 192..255"."""
-    runs = [[k for _, k in run] for _, run in groupby(enumerate(ks), lambda pair: pair[1] - pair[0])]
-    return "k = " + ", ".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"k = {runs_text(ks)}"
 
 
 def _checkpoints(account: Account) -> Iterator[tuple[Piece, dict[int, tuple[int, Number]]]]:

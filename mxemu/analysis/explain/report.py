@@ -12,12 +12,13 @@ import gmpy2
 
 from mxemu.analysis.explain import tables
 from mxemu.analysis.explain.account import Account, Piece
+from mxemu.analysis.explain.layout import Table
 from mxemu.analysis.explain.parting import Parting, first_parting
-from mxemu.analysis.explain.tables import Table
+from mxemu.analysis.wording import WIDTH
 from mxemu.reference.trace import Step
 
-# Up to this K, every step is shown without being asked for.
-_SHORT = 64
+# So many steps are all shown without being asked for.
+_FEW = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,18 +38,24 @@ class Explanation:
     def __repr__(self) -> str:
         return self.text()
 
-    def text(self, *, all_steps: bool = False) -> str:
-        """Of a long chain, this shows the first step, the worst, and those at which units part."""
-        blocks = [tables.LEGEND]
+    def text(self, *, all_steps: bool = False, width: int = WIDTH) -> str:
+        """The summary, then each unit's steps, in lines of at most `width` columns.
+
+        Of a long chain, only the first step, the worst, and those at which units part are shown, unless
+        `all_steps` is set.
+        """
+        parts = [*self._findings(), Table(tables.LEGEND)]
         for index, account in enumerate(self.accounts):
-            blocks.append(f"== {self.names[index]}: {tables.heading(account)}")
-            blocks += [table.text() for table in self._details(index, all_steps)]
-        return "\n\n".join([*blocks, *(table.text() for table in self._findings())])
+            heading = f"== {self.names[index]}: {tables.heading(account)}"
+            parts.append(Table(heading, listing=tables.sums(account, complete=all_steps)))
+            parts += self._details(index, all_steps, width)
+        return "\n\n".join(table.text(width) for table in parts)
 
     def _repr_html_(self) -> str:
         sections = (
             f"<details><summary>{escape(self.names[index])}: {escape(tables.heading(account))}</summary>"
-            f"<p>{escape(tables.LEGEND)}</p>{_html(self._details(index, False))}</details>"
+            f"{Table(tables.LEGEND, listing=tables.sums(account, complete=False)).html()}"
+            f"{_html(self._details(index, False, 2 * WIDTH))}</details>"
             for index, account in enumerate(self.accounts)
         )
         return f"<div>{_html(self._findings())}{''.join(sections)}</div>"
@@ -65,21 +72,22 @@ class Explanation:
         ]
         return {"units": list(map(_account_dict, self.accounts, self.names)), "partings": partings}
 
-    def _details(self, index: int, all_steps: bool) -> Iterator[Table]:
+    def _details(self, index: int, all_steps: bool, width: int) -> Iterator[Table]:
         account = self.accounts[index]
-        count = len(account.steps)
-        shown = range(count) if all_steps or account.given[0].size <= _SHORT else self._notable(index)
-        yield from tables.account_tables(account, shown, complete=all_steps)
-        if len(shown) < count:
-            hint = "--all-steps, or .text(all_steps=True), shows every one"
-            yield Table(f"{count - len(shown)} of {count} steps are left out; {hint}.", [])
+        steps = enumerate(account.steps)
+        busy = [number for number, step in steps if all_steps or not (number and tables.is_idle(step))]
+        shown = busy if all_steps or len(busy) <= _FEW else self._notable(index, busy)
+        yield from tables.account_tables(account, shown, width, complete=all_steps)
+        if len(shown) < len(busy):
+            yield Table(f"{len(busy) - len(shown)} more steps: see --all-steps, or .text(all_steps=True).")
 
-    def _notable(self, index: int) -> Collection[int]:
-        losses = [_loss(step) for step in self.accounts[index].steps]
-        shown = {0, losses.index(max(losses))}
+    def _notable(self, index: int, busy: list[int]) -> Collection[int]:
+        steps = self.accounts[index].steps
+        shown = {busy[0], max(busy, key=lambda number: _loss(steps[number]))}
         for parting in self.partings:
             if index in parting.units:
-                shown.update(parting.steps[parting.units.index(index)])
+                span = set(parting.steps[parting.units.index(index)]).intersection(busy)
+                shown.update(sorted(span, key=lambda number: -_loss(steps[number]))[: _FEW // 2])
         return shown
 
     def _findings(self) -> Iterator[Table]:
@@ -90,12 +98,10 @@ class Explanation:
             twin = next((earlier for earlier in distinct if (earlier, index) not in by_pair), None)
             if twin is None:
                 for earlier in distinct:
-                    yield Table(
-                        tables.parting_sentence(by_pair[earlier, index], self.accounts, self.names), []
-                    )
+                    yield Table(tables.parting_sentence(by_pair[earlier, index], self.accounts, self.names))
                 distinct.append(index)
             else:
-                yield Table(f"{self.names[twin]} and {name} agree wherever both end a step.", [])
+                yield Table(f"{self.names[twin]} and {name} agree wherever both end a step.")
 
 
 def _html(parts: Iterator[Table]) -> str:

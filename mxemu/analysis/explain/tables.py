@@ -1,10 +1,9 @@
-"""An explanation as tables of text, which a terminal and a notebook then lay out alike."""
+"""The tables and sentences of an explanation."""
 
 import math
 import re
 from collections.abc import Collection, Iterator
 from fractions import Fraction
-from html import escape
 from typing import NamedTuple
 
 import gmpy2
@@ -12,7 +11,9 @@ import numpy as np
 
 from mxemu.analysis.exact import ulp_size
 from mxemu.analysis.explain.account import CAUSES, Account, Piece
+from mxemu.analysis.explain.layout import Row, Table, width_of
 from mxemu.analysis.explain.parting import Parting, k_ranges
+from mxemu.formats import Format
 from mxemu.reference.numbers import Number, exactly, log2_floor, scaled
 from mxemu.reference.trace import Step
 
@@ -22,44 +23,32 @@ LEGEND = (
 
 # How far below the result's last bit the pictures go.
 _EXTRA_BITS = 16
-_CONVERSIONS_SHOWN = 8
+_CONVERSIONS_SHOWN = _SUMS_SHOWN = 8
 _TERM = re.compile(r"c|p\d+")
 
 
-class Table(NamedTuple):
-    title: str
-    rows: list[tuple[str, ...]]
-    """The first is the header. A table without rows is a sentence."""
-
-    def text(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
-        lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in self.rows)
-        return "\n".join([self.title, *lines])
-
-    def html(self) -> str:
-        style = "text-align:left;font-family:monospace;white-space:pre;padding:0 0.6em"
-        rows = (
-            "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in row)
-            for row, tag in zip(self.rows, ["th", *["td"] * len(self.rows)], strict=False)
-        )
-        body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<p>{escape(self.title)}</p>" + (f"<table>{body}</table>" if body else "")
-
-
 def heading(account: Account) -> str:
-    plan = "" if account.plan is None else f", {account.plan}"
-    return f"{account.unit}, {account.unit.rule.family} rule{plan}"
+    return f"{account.unit}" + ("" if account.plan is None else f", {account.plan}")
 
 
-def account_tables(account: Account, shown: Collection[int], *, complete: bool) -> Iterator[Table]:
+def sums(account: Account, *, complete: bool) -> list[str]:
+    """The lines of the datapath that give the steps' rows their names."""
+    datapath = account.unit.datapath
+    lines = str(datapath).splitlines()[: len(datapath.sums)]
+    return lines if complete or len(lines) <= _SUMS_SHOWN else [*lines[:2], "...", *lines[-2:]]
+
+
+def account_tables(
+    account: Account, shown: Collection[int], width: int, *, complete: bool
+) -> Iterator[Table]:
     """The conversions, the steps whose numbers are in `shown`, and what follows the unit."""
     yield from _conversions(account, None if complete else _CONVERSIONS_SHOWN)
     numbered = enumerate((piece, step) for piece in account.pieces for step in piece.steps)
     with exactly():
-        tables = [_step(account, number, *pair) for number, pair in numbered if number in shown]
+        tables = [_step(account, number, *pair, width) for number, pair in numbered if number in shown]
     yield from tables
     if account.stages:
-        rows = [(stage.name, repr(stage.value)) for stage in account.stages]
+        rows = [(stage.name, _plain(stage.value, account)) for stage in account.stages]
         if not complete and len(rows) > 12:
             rows = [*rows[:4], ("...", ""), *rows[-7:]]
         yield Table("outside the unit", [("stage", "value"), *rows])
@@ -71,7 +60,7 @@ def summary(accounts: list[Account], names: list[str]) -> Table:
 
     rows = [
         ("", *names),
-        ("result", *(repr(account.value) for account in accounts)),
+        ("result", *(_plain(account.value, account) for account in accounts)),
         ("bits", *(f"{account.format.hex(account.word)} ({account.format})" for account in accounts)),
         ("exact", *(decimal(account.exact, 17) for account in accounts)),
         row("error", [account.error for account in accounts]),
@@ -83,7 +72,10 @@ def summary(accounts: list[Account], names: list[str]) -> Table:
 
 def parting_sentence(parting: Parting, accounts: list[Account], names: list[str]) -> str:
     first, second = parting.units
-    pair, values = f"{names[first]} and {names[second]}", "{!r} against {!r}".format(*parting.values)
+    pair, values = (
+        f"{names[first]} and {names[second]}",
+        " against ".join(_plain(x, accounts[first]) for x in parting.values),
+    )
     same = (accounts[first].format, accounts[first].word) == (accounts[second].format, accounts[second].word)
     after = " Their results agree all the same." * same
     if parting.stage == "result":
@@ -108,9 +100,15 @@ def decimal(x: Fraction | Number | None, digits: int, sign: str = "") -> str:
         return format(gmpy2.mpfr(x), f"{sign}.{digits}g").removesuffix(".0")
 
 
+def _plain(value: float, account: Account) -> str:
+    return repr(value).removesuffix(".0" * account.format.is_integer)
+
+
 def _error(amount: Fraction | None, account: Account) -> str:
     if not amount:
         return decimal(amount, 1)
+    if account.format.is_integer:
+        return decimal(amount, 20, "+")
     ulp = Fraction(ulp_size(account.value, account.format).item())
     return f"{decimal(amount, 4, '+')} ({decimal(amount / ulp, 5, '+')} ulp)"
 
@@ -135,36 +133,58 @@ class _Entry(NamedTuple):
     lost: str = ""
 
 
-def _step(account: Account, number: int, piece: Piece, step: Step) -> Table:
+def is_idle(step: Step) -> bool:
+    return not any(step.products) and all(x.before == x.after for x in step.changes)
+
+
+def _step(account: Account, number: int, piece: Piece, step: Step, width: int) -> Table:
     title = _step_title(account, number, piece, step)
-    if not any(step.products) and all(x.before == x.after for x in step.changes):
-        return Table(f"{title}: nothing is added or lost", [])
+    if is_idle(step):
+        return Table(f"{title}: nothing is added or lost")
     changed = {change.label for change in step.changes}
     terms = [("c", step.c), *((f"p{step.first_k + i}", p) for i, p in enumerate(step.products))]
     entries = [_Entry(label, x) for label, x in terms if x != 0 and label not in changed]
     for cause, label, before, after, grid in step.changes:
         lost = "" if after == before else decimal(after - before, 4, "+")
-        # A sum that a rule only passes on, such as its one group, would repeat the row above.
+        # A sum that is only passed on would repeat the row above.
         if lost or not entries or before != entries[-1].value or _TERM.fullmatch(label):
             entries.append(_Entry(label, before, grid, cause if lost else "", lost))
     entries.append(_Entry("result", step.result))
+    entries = [entry._replace(label=relabelled(entry.label, piece)) for entry in entries]
+    return Table(title, _fitted(entries, account.unit.d_format, width))
 
+
+def _fitted(entries: list[_Entry], result: Format, width: int) -> list[Row]:
+    """The rows of a step. To fit, they give up their lowest bits, then their decimals, then their causes."""
     top = max((log2_floor(x.value) for x in entries if gmpy2.is_regular(x.value)), default=0)
-    grids = [entry.grid for entry in entries if entry.grid is not None]
-    width = account.unit.d_format.fraction_bits + _EXTRA_BITS
-    bottom = max(min(grids, default=top) - _EXTRA_BITS, top - max(width, top - max(grids, default=top) + 8))
-    rows = [
-        (relabelled(label, piece), _signed(x), _picture(x, top, bottom, grid), cause, lost)
-        for label, x, grid, cause, lost in entries
-    ]
-    header = ("term", "value", f"bits from 2^{top} down", "cause", "change")
-    return Table(title, [header, *rows])
+    grids = [entry.grid for entry in entries if entry.grid is not None] or [top]
+    precision = result.bits if result.is_integer else result.fraction_bits
+    lowest = min(min(grids) - _EXTRA_BITS, top - precision)
+    lowest = max(lowest, top - max(precision + _EXTRA_BITS, top - max(grids) + 8))
+    # The picture should reach the bar of each term that lost something.
+    needed = max(min((x.grid for x in entries if x.lost and x.grid is not None), default=top), lowest) - 2
+    needed = max(min(needed, top - precision), lowest)
+
+    def rows(bottom: int, decimals: bool, causes: bool) -> list[Row]:
+        table = [("term", "value" * decimals, f"bits from 2^{top} down", "cause", "change")]
+        for label, x, grid, cause, lost in entries:
+            value = _signed(x) if decimals or not gmpy2.is_regular(x) else _signed(x)[0]
+            table.append(
+                (label, value, _picture(x, top, bottom, 0 if result.is_integer else grid), cause, lost)
+            )
+        return [row if causes else (*row[:3], row[4]) for row in table]
+
+    for style, highest in (((True, True), needed), ((False, True), needed), ((False, False), top)):
+        for bottom in range(lowest, highest + 1):
+            if width_of(table := rows(bottom, *style)) <= width:
+                return table
+    return rows(needed, True, True)
 
 
 def _step_title(account: Account, number: int, piece: Piece, step: Step) -> str:
     ks = [k for k in piece.ks[step.first_k : step.first_k + len(step.products)] if k >= 0]
     parts = [k_ranges(ks) if ks else "padding"]
-    if account.plan and account.plan.splits > 1:
+    if account.pieces[-1].split:
         parts.insert(0, f"split {piece.split}")
     parts += [f"{name} = {exponent}" for name, exponent in step.exponents.items()]
     return f"step {number}: {', '.join(parts)}"
