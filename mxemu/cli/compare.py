@@ -1,21 +1,20 @@
 """`mxemu compare`."""
 
 import re
-import warnings
-from collections.abc import Sequence
+import shutil
+import textwrap
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
-from mxemu.analysis.compare import Comparison, compare, seeded_operands
-from mxemu.cli.matrices import matrix_options
+from mxemu.analysis.compare import Comparison, compare, reasons, seeded_operands, seeded_scales, step_in_brief
+from mxemu.cli.matrices import Reader, own_formats, reader_options
 from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
-from mxemu.errors import ConversionWarning, FileFormatError, InputError
-from mxemu.formats import Array, format_of_dtype
-from mxemu.matrices.containers import MissingArrayError
-from mxemu.matrices.loading import load_matrix
-from mxemu.ops.shapes import product_shape
+from mxemu.errors import InputError
+from mxemu.ops.scales import ScalePair, are_instruction_scales, choose_unit, instruction_scales
+from mxemu.ops.shapes import ProductShape, product_shape
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import unit
 from mxemu.units.record import Unit
@@ -39,14 +38,16 @@ _DEFAULT_FORMAT = "fp16"
     help="A GPU or a unit file; repeat it, or use commas.  [default: every architecture]",
 )
 @click.option("--acc", metavar="FORMAT[,FORMAT]", help="The format of c and d.  [default: fp32]")
-@click.option("--instruction", metavar="NAME", help="An instruction in place of each GPU's usual one.")
+@click.option("--instruction", metavar="NAME", help="An instruction in place of the usual one, or 'sparse'.")
 @click.option(
     "--shape", metavar="MxNxK", help=f"The size of the seeded product.  [default: {_DEFAULT_SHAPE}]"
 )
 @click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The seed of its data.  [default: 0]"
 )
-@matrix_options
+@click.option("--scale-a", metavar="FILE", help="The instruction's block scales of A, [M, K / block].")
+@click.option("--scale-b", metavar="FILE", help="Those of B, [K / block, N].")
+@reader_options
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="[default: one per CPU]")
 @json_option
 def command(
@@ -59,40 +60,51 @@ def command(
     seed: int | None,
     threads: int | None,
     as_json: bool,
-    **reading: Any,
+    scale_a: str | None,
+    scale_b: str | None,
+    reader: Reader,
 ) -> None:
     """Compute A @ B + C as each GPU does, and compare the errors.
 
-    With no files, A and B are seeded normal matrices. Files may be .npy, .npz, .mat, .safetensors or
-    text such as .csv. FILE:NAME picks one array of several; a lone FILE holds arrays named a, b and
-    perhaps c.
+    With no files, A and B are seeded random matrices, and --scale gives them block scales. Files may be
+    .npy, .npz, .mat, .safetensors, .pt, or text such as .csv and .mtx. FILE:NAME picks one array of
+    several; a lone FILE holds arrays named a, b and perhaps c.
     """
     if len(files) > 3 or (files and (shape is not None or seed is not None)):
         raise click.UsageError("give two or three files, or one that holds a and b, or --shape and --seed")
+    if (scale_a or scale_b or (files and reader.scale)) and not (files and scale_a and scale_b):
+        raise click.UsageError("block scales for files need both --scale-a and --scale-b")
     chips = [arch_or_unit(name) for name in listed(archs)]
-    formats = format_names(fmt) or next(
-        ([u.a_format, u.b_format] for u in chips if isinstance(u, Unit)), None
-    )
+    given = [[chip.a_format, chip.b_format] for chip in chips if isinstance(chip, Unit)]
+    formats: Any = format_names(fmt) or next(iter(given), None)
+    accumulator: Any = format_names(acc)
+
+    def usual(chip: str | Unit) -> Unit:
+        inputs = formats or _DEFAULT_FORMAT
+        return unit(chip, inputs, acc=accumulator, instruction=instruction, scale=reader.scale)
+
     if files:
-        a, b, c = _read(files, _units(chips, formats, acc, instruction)[0] if formats else [], reading)
+        a, b, c = reader.operands(files, _units(chips, usual)[0] if formats else [])
+        formats = formats or own_formats(a, b) or _DEFAULT_FORMAT
+        scales = _read_scales(reader, scale_a, scale_b, product_shape(a.shape, b.shape))
     else:
-        (a, b), c = seeded_operands(*_sizes(shape), seed or 0), None
-    units, left_out = _units(chips, formats or _own_formats(a, b), acc, instruction)
+        sizes, model = _sizes(shape), _units(chips, usual)[0][0]
+        (a, b), c, formats = seeded_operands(*sizes, seed or 0, model), None, formats or _DEFAULT_FORMAT
+        scales = seeded_scales(*sizes, seed or 0, model.scaling) if model.scaling else None
+    batch, m, n, k, _ = product_shape(a.shape, b.shape)
+    units, left_out = _units(chips, lambda x: choose_unit(x, formats, accumulator, instruction, scales, k))
+
     rows = []
-    with progress_bar("Comparing") as advance, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ConversionWarning)
-        for row in compare(a, b, c, units, threads=threads):
+    with progress_bar("Comparing") as advance:
+        for row in compare(a, b, c, units, scales=scales, threads=threads):
             rows.append(row)
             advance(len(rows), len(units))
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        click.echo(plain(f"Warning: {message}"), err=True)
-    batch, m, n, k, _ = product_shape(a.shape, b.shape)
     about = {"files": files, "seed": None if files else seed or 0, "batch": batch, "m": m, "n": n, "k": k}
     report = about | {"rows": list(map(_entry, rows)), "left_out": left_out}
     if as_json:
         print_json(report)
     else:
-        _print(report)
+        _print(report, rows)
 
 
 def _sizes(shape: str | None) -> tuple[int, int, int]:
@@ -103,45 +115,28 @@ def _sizes(shape: str | None) -> tuple[int, int, int]:
     return int(match[1]), int(match[2]), int(match[3])
 
 
-def _own_formats(a: Array, b: Array) -> object:
-    formats = [format_of_dtype(x.dtype) for x in (a, b)]
-    return formats if all(fmt and fmt.bits <= 16 for fmt in formats) else _DEFAULT_FORMAT
-
-
 def _units(
-    chips: Sequence[str | Unit], formats: object, acc: str | None, instruction: str | None
+    chips: Sequence[str | Unit], choose: Callable[[str | Unit], Unit]
 ) -> tuple[list[Unit], dict[str, str]]:
     """The units, and why each other architecture has none. A GPU that was named must have one."""
     units, left_out = [], {}
     for chip in chips or ARCHITECTURES:
         try:
-            units.append(unit(chip, formats, acc=format_names(acc), instruction=instruction))
+            units.append(choose(chip))
         except InputError as error:
             if chips:
                 raise
             left_out[str(chip)] = str(error)
     if not units:
-        raise InputError(left_out["hopper"])
+        raise InputError(left_out["blackwell"])
     return units, left_out
 
 
-def _read(
-    files: Sequence[str], units: Sequence[Unit], reading: dict[str, Any]
-) -> tuple[Array, Array, Array | None]:
-    def load(operand: str, file: str, name: str | None = None) -> Array:
-        # Where "fp8" means two formats, bit patterns have no one meaning.
-        formats = {getattr(u, f"{operand}_format") for u in units}
-        return load_matrix(file, formats.pop() if len(formats) == 1 else None, name=name, **reading)
-
-    if len(files) > 1:
-        return load("a", files[0]), load("b", files[1]), load("c", files[2]) if files[2:] else None
-    a, b = load("a", files[0], "a"), load("b", files[0], "b")
-    try:
-        return a, b, load("c", files[0], "c")
-    except FileFormatError as error:
-        if not isinstance(error.__cause__, MissingArrayError):
-            raise
-        return a, b, None
+def _read_scales(reader: Reader, of_a: str | None, of_b: str | None, shape: ProductShape) -> ScalePair | None:
+    left, right = reader.scales(of_a, "scale_a"), reader.scales(of_b, "scale_b")
+    if of_a and not are_instruction_scales(left, right):
+        raise InputError("the scales' files do not give their format; pass --scale ue8m0 or --scale ue4m3")
+    return instruction_scales(left, right, shape)
 
 
 def _entry(row: Comparison) -> dict[str, Any]:
@@ -152,39 +147,62 @@ def _entry(row: Comparison) -> dict[str, Any]:
         "instruction": chosen.instruction,
         "formats": chosen.formats_label,
         "evidence": chosen.evidence.kind,
+        "step": step_in_brief(chosen),
     }
     return about | {name: value for name, value in vars(row).items() if name != "unit"}
 
 
-def _print(report: dict[str, Any]) -> None:
-    rows = report["rows"]
-    data = ", ".join(report["files"]) or f"standard normal data, seed {report['seed']}"
-    formats = " or ".join(dict.fromkeys(row["formats"] for row in rows))
-    click.echo(plain(f"M = {report['m']}, N = {report['n']}, K = {report['k']}; {formats}; {data}\n"))
-    headers = ("architecture", "GPU", "error", "bias", "median ulps", "differ")
-    cells = [
-        (
-            row["arch"],
-            row["gpu"],
-            f"{row['error']:.2e}",
-            f"{row['bias']:+.2e}",
-            f"{row['median_ulps']:.3g}",
-            _share(row["differs"]),
-        )
-        for row in rows
+def _print(report: dict[str, Any], rows: Sequence[Comparison]) -> None:
+    first, whys = rows[0].unit, reasons(rows)
+    formats = list(dict.fromkeys(row.unit.formats_label for row in rows))
+    seeded = "random integers" if first.a_format.is_integer else "standard normal data"
+    facts = [
+        f"M = {report['m']}, N = {report['n']}, K = {report['k']}",
+        " or ".join(formats) + ", on values that both hold" * (len(formats) > 1),
+        *([f"{first.scaling.format} scales per {first.scaling.block} k"] if first.scaling else []),
+        *([str(first.sparsity)] if first.sparsity else []),
+        ", ".join(report["files"]) or f"{seeded}, seed {report['seed']}",
     ]
-    print_table(headers, cells, right=headers[2:])
-    notes = [
-        "",
-        "error: relative RMS error against the exact product of the rounded inputs",
-        "bias: mean relative error; below zero, results are pulled toward zero",
-        f"differ: the share of outputs whose bits differ from {rows[0]['arch']}'s, in the first row",
-    ]
-    if worst := max(row["not_finite"] for row in rows):
-        notes.append(f"Outputs that are Inf or NaN (up to {worst:,}) are left out of the errors.")
+    _say("; ".join(facts))
+    if len(whys) > 1:
+        _say(f"{len(rows)} architectures give {len(whys)} results. Those with one letter agree in every bit.")
+    elif len(rows) > 1:
+        _say(f"All {len(rows)} architectures agree in every bit.")
+
+    cells, last = [], None
+    for entry in sorted(report["rows"], key=lambda entry: entry["group"]):
+        errors = f"{entry['error']:.2e}", f"{entry['bias']:+.2e}", f"{entry['median_ulps']:.3g}"
+        figures = () if entry["group"] == last else (*errors, _share(entry["differs"]))
+        cells.append((_letter(last := entry["group"]), entry["arch"], entry["gpu"], *figures))
+    headers = ("bits", "architecture", "GPU", "error", "bias", "ulps", "differ")
+    click.echo()
+    print_table(headers, cells, right=headers[3:])
+
+    if len(whys) > 1:
+        _say("\nWhy they differ. Along K, each step:")
+        for group, why in enumerate(whys):
+            _say(f"{_letter(group):<3}{why}", indent=3)
+    _say("\nerror: relative RMS error against the exact product of the rounded inputs")
+    _say("bias: mean relative error; below zero, results are pulled toward zero")
+    _say(f"ulps: median error; differ: share of outputs whose bits are not {first.arch}'s")
+    if worst := max(row.not_finite for row in rows):
+        _say(f"Outputs that are Inf or NaN (up to {worst:,}) are left out of the errors.")
     if report["left_out"]:
-        notes.append(f"No such instruction on {', '.join(report['left_out'])}.")
-    click.echo(plain("\n".join(notes)))
+        _say(f"No such instruction on {', '.join(report['left_out'])}.")
+
+
+def _say(text: str, indent: int = 0) -> None:
+    lines = textwrap.wrap(
+        plain(text.lstrip()),
+        shutil.get_terminal_size().columns,
+        subsequent_indent=" " * indent,
+        break_on_hyphens=False,
+    )
+    click.echo("\n" * text.startswith("\n") + "\n".join(lines))
+
+
+def _letter(group: int) -> str:
+    return chr(ord("A") + group % 26) + str(group // 26 or "")
 
 
 def _share(share: float) -> str:

@@ -4,21 +4,81 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
+from safetensors.numpy import save_file
 
 import mxemu
 from mxemu.analysis.compare import seeded_operands
+from mxemu.cli import main
 from mxemu.units.architectures import ARCHITECTURES
 from tests.cli.commands import refusal, report, run
 from tests.matrices.samples import UNIT, written
 
 
-def test_with_no_arguments_every_architecture_gets_a_row():
-    shown = run("compare").splitlines()
-    assert shown[2].split() == ["architecture", "GPU", "error", "bias", "median", "ulps", "differ"]
-    assert [row.split()[0] for row in shown[4:15]] == list(ARCHITECTURES)
-    rows = {row["arch"]: row for row in report("compare")["rows"]}
+def test_with_no_arguments_it_shows_who_agrees_and_why_the_rest_do_not(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown, found = run("compare").splitlines(), report("compare")
+    rows = {row["arch"]: row for row in found["rows"]}
+    assert {*rows, *found["left_out"]} == set(ARCHITECTURES) and max(map(len, shown)) <= 80
     assert rows["ampere"]["bias"] < -100 * abs(rows["cdna1"]["bias"])
     assert rows["cdna1"]["differs"] == 0 < rows["cdna2"]["differs"]
+    letters = {words[1]: words[0] for words in map(str.split, shown) if words[1:] and words[1] in rows}
+    a, b = seeded_operands(64, 64, 1024, 0)
+    bits = {arch: mxemu.mfma(a, b, None, "fp16", arch).tobytes() for arch in rows}
+    assert all((letters[x] == letters[y]) == (bits[x] == bits[y]) for x in rows for y in rows)
+    assert len({row["step"] for row in rows.values()}) == len(set(letters.values()))
+    assert all(any(row["step"] in line for line in shown) for row in rows.values())
+
+
+def test_the_reason_follows_the_datapath(tmp_path):
+    for name, align in {"narrow": "11, rz", "floored": "25, rz, floor=9"}.items():
+        UNIT.with_datapath(f"d = p0..p15 + c align({align}) round(rz)\nnan = 0x7fffffff").save(
+            tmp_path / name
+        )
+    archs = [f"--arch={arch}" for arch in ("h100", tmp_path / "narrow", tmp_path / "floored")]
+    shown = " ".join(run("compare", *archs, "--shape", "4x4x64").split())
+    assert "11 bits" in shown and "floor=9" in shown
+
+
+def test_fp8_is_compared_on_values_that_both_formats_hold():
+    _, row = report("compare", "--fmt", "fp8", "--arch", "mi300x,b200", "--shape", "16x16x1024")["rows"]
+    a, b = (mxemu.cast(x, "e4m3").astype(float) for x in seeded_operands(16, 16, 1024, 0))
+    amd, nvidia = (mxemu.mfma(a, b, None, "fp8", arch, strict=True) for arch in ("mi300x", "b200"))
+    assert row["differs"] == np.mean(amd != nvidia) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ("--fmt int8,uint8 --arch h100,rdna3,ieee", 0),
+        ("--fmt int4 --instruction sparse --arch a100,rdna4", 0),
+        ("--fmt fp16 --instruction sparse --arch h100,mi300x", 1e-6),
+        ("--fmt e2m1 --scale ue4m3 --instruction sparse --arch b200", 1e-6),
+        ("--fmt e4m3 --scale ue8m0 --arch b200", 1e-6),
+    ],
+)
+def test_seeded_operands_suit_integer_sparse_and_scaled_units(options, most):
+    found = report("compare", *options.split(), "--shape", "3x2x101")["rows"]
+    assert all(row["error"] <= most and not row["not_finite"] for row in found)
+
+
+def test_a_quantised_layer_as_a_checkpoint_stores_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    a, b = seeded_operands(3, 2, 256, 0)
+    x, w = mxemu.quantize(a * 2.0 ** (np.arange(256) // 8), "mxfp8"), mxemu.quantize(b.T, "mxfp4")
+    nibbles = mxemu.to_bits(w.values)
+    stored = {"x": x.values, "w": nibbles[:, ::2] | nibbles[:, 1::2] << 4}
+    save_file(stored | {"xs": mxemu.to_bits(x.scales), "ws": mxemu.to_bits(w.scales)}, "m")
+    options = ["m:x", "m:w", "--scale-a", "m:xs", "--scale-b", "m:ws", "--fmt", "e4m3,e2m1", "--packed", "--bits", "--transpose-b"]
+    assert "--scale ue8m0" in refusal("compare", *options)
+    found = report("compare", *options, "--scale", "ue8m0")
+    assert "hopper" in found["left_out"]
+    exact = mxemu.exact_matmul(x.dequantize(), w.dequantize().T)
+    for row in found["rows"]:
+        d = mxemu.mfma(
+            x.values, w.values.T, None, ("e4m3", "e2m1"), row["arch"], scale_a=x.scales, scale_b=w.scales.T
+        )
+        assert 0 < row["error"] == pytest.approx(np.linalg.norm(d - exact) / np.linalg.norm(exact), rel=1e-6)
 
 
 def test_the_figures_are_those_of_rational_arithmetic():
@@ -63,6 +123,21 @@ def test_narrow_files_keep_their_format(files):
     assert rows("a-words.npy", "b-words.npy", "--fmt", "bf16", "--bits") == expected
 
 
+def test_either_operand_can_be_stored_transposed(files):
+    np.savez("turned", a=files[0].T, b=files[1].T)
+    assert rows("turned.npz", "--transpose-a", "--transpose-b") == rows("both.npz")
+    assert rows("a.npy", "turned.npz:b", "--transpose-b") == rows("both.npz")
+
+
+def test_what_was_skipped_or_doubted_is_said_beside_the_report(tmp_path):
+    a = written(tmp_path / "a.csv", "My \x1b[2J weights\n,x,y\nfirst,1.5,2\n")
+    b = written(tmp_path / "b.txt", "38 40\n44 48\n")
+    done = CliRunner().invoke(main, ["compare", str(a), str(b), "--fmt", "e4m3", "--arch", "h100", "--json"])
+    skipped, doubted = done.stderr.splitlines()
+    assert all(part in skipped for part in ("a.csv", "line 1", "line 2", "'first'")) and skipped.isprintable()
+    assert "b.txt" in doubted and "--bits" in doubted and done.stdout.startswith("{")
+
+
 def test_architectures_without_the_format_are_named():
     assert "No such instruction on volta, turing." in run("compare", "--fmt", "bf16", "--shape", "2x2x2")
 
@@ -81,6 +156,10 @@ def test_outputs_that_overflow_are_counted_apart(tmp_path):
         ("a.npy absent.npy", "absent.npy: No such file"),
         ("a.npy", "no array named 'a'"),
         ("a.npy b.npy --seed 1", "give two or three files"),
+        ("a.npy b.npy --scale-a a.npy", "both --scale-a and --scale-b"),
+        ("a.npy b.npy --fmt int8", "int8"),
+        ("a.npy b.npy --instruction sparse", "prune a"),
+        ("a.npy b.npy --packed", "give one format"),
         ("--arch mi301", "unknown GPU 'mi301'"),
         ("--arch mi300x --fmt e4m3", "e4m3fnuz"),
         ("--fmt fp17", "unknown format 'fp17'"),
