@@ -49,21 +49,23 @@ class Comparison:
     """Units whose outputs agree in every bit share this number. It counts from 0."""
 
 
-def seeded_operands(m: int, n: int, k: int, seed: int, unit: Unit | None = None) -> tuple[Array, Array]:
+def seeded_operands(m: int, n: int, k: int, seed: int, units: Sequence[Unit] = ()) -> tuple[Array, Array]:
     """Standard normal a[m, k] and b[k, n]. NumPy promises never to change RandomState's stream.
 
-    An integer `unit` gets any of its integers with equal chance, and a sparse one the largest entries of a.
+    Integer `units` get any of their integers with equal chance, and sparse ones the largest entries of a.
     """
     refuse_oversized((m + n, k), 16, "the operands")
     random = np.random.RandomState(seed)
-    if unit and unit.a_format.is_integer:
+    if units and units[0].a_format.is_integer:
         a, b = (
             random.randint(int(fmt.smallest), int(fmt.largest) + 1, shape, np.int64)
-            for fmt, shape in ((unit.a_format, (m, k)), (unit.b_format, (k, n)))
+            for fmt, shape in ((units[0].a_format, (m, k)), (units[0].b_format, (k, n)))
         )
     else:
         a, b = random.standard_normal((m, k)), random.standard_normal((k, n))
-    return _pruned(a, unit.sparsity) if unit and unit.sparsity and a.size else a, b
+    for pattern in sorted({unit.sparsity for unit in units if unit.sparsity and a.size}):
+        a = _pruned(a, pattern)
+    return a, b
 
 
 def _pruned(a: Array, pattern: Sparsity) -> Array:

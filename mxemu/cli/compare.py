@@ -88,9 +88,9 @@ def command(
         formats = formats or own_formats(a, b) or _DEFAULT_FORMAT
         scales = _read_scales(reader, scale_a, scale_b, product_shape(a.shape, b.shape))
     else:
-        sizes, model = _sizes(shape), _units(chips, usual)[0][0]
-        (a, b), c, formats = seeded_operands(*sizes, seed or 0, model), None, formats or _DEFAULT_FORMAT
-        scales = seeded_scales(*sizes, seed or 0, model.scaling) if model.scaling else None
+        sizes, models = _sizes(shape), _units(chips, usual)[0]
+        (a, b), c, formats = seeded_operands(*sizes, seed or 0, models), None, formats or _DEFAULT_FORMAT
+        scales = seeded_scales(*sizes, seed or 0, scaling) if (scaling := models[0].scaling) else None
     batch, m, n, k, _ = product_shape(a.shape, b.shape)
     units, left_out = _units(chips, lambda x: choose_unit(x, formats, accumulator, instruction, scales, k))
 

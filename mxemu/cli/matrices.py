@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from mxemu.cli.output import note
-from mxemu.cli.scheduler import Command
 from mxemu.errors import FileFormatError
 from mxemu.formats import FP32, Array, Format, format_named, format_of_dtype
 from mxemu.matrices.containers import MissingArrayError
@@ -110,7 +109,3 @@ def reader_options(command: Callable[..., None]) -> Callable[..., None]:
         command(reader=Reader(**chosen), **given)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_FILE_OPTIONS), gathered)
-
-
-def matrix_options(command: Command) -> Command:
-    return _FILE_OPTIONS[3](_FILE_OPTIONS[5](_FILE_OPTIONS[7](command)))

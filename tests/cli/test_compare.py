@@ -69,7 +69,8 @@ def test_a_quantised_layer_as_a_checkpoint_stores_it(tmp_path, monkeypatch):
     nibbles = mxemu.to_bits(w.values)
     stored = {"x": x.values, "w": nibbles[:, ::2] | nibbles[:, 1::2] << 4}
     save_file(stored | {"xs": mxemu.to_bits(x.scales), "ws": mxemu.to_bits(w.scales)}, "m")
-    options = ["m:x", "m:w", "--scale-a", "m:xs", "--scale-b", "m:ws", "--fmt", "e4m3,e2m1", "--packed", "--bits", "--transpose-b"]
+    files = ("m:x", "m:w", "--scale-a", "m:xs", "--scale-b", "m:ws")
+    options = (*files, "--fmt", "e4m3,e2m1", "--packed", "--bits", "--transpose-b")
     assert "--scale ue8m0" in refusal("compare", *options)
     found = report("compare", *options, "--scale", "ue8m0")
     assert "hopper" in found["left_out"]
