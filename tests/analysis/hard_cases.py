@@ -10,7 +10,9 @@ from mxemu.rules.random import random_datapath
 from mxemu.units.architectures import all_units
 from tests.kernels.operands import aimed_operands
 
-UNITS = list({(u.datapath, u.c_format, u.d_format, u.scaling, u.sparsity): u for u in all_units()}.values())
+_DISTINCT = {(u.datapath, u.c_format, u.d_format, u.scaling, u.sparsity): u for u in all_units()}
+# As custom units they run in the general kernel, which is quicker than compiling a SIMD path for each.
+UNITS = [dataclasses.replace(unit, custom=True) for unit in _DISTINCT.values()]
 _HOSTS = [
     ("h100", "bf16", {}),
     ("h100", "fp16", {"acc": "fp16"}),

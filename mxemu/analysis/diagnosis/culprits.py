@@ -8,6 +8,7 @@ import numpy as np
 from mxemu.analysis.bounds.calls import affine, given_operands
 from mxemu.analysis.diagnosis.ranges import Miscount, miscounts
 from mxemu.analysis.exact import as_float64, word_values
+from mxemu.analysis.wording import runs_text
 from mxemu.formats import BF16, E4M3, E5M2, FP16, FP32, FP64, TF32, Array, Format
 from mxemu.ops.arrays import round_to_words
 from mxemu.ops.gemm.epilogue import Epilogue
@@ -112,10 +113,9 @@ class _Sample:
         )
 
     def _miscount(self) -> Iterator[_Fault]:
-        if found := miscounts(
-            self.products, self.d - self.expected, self.weights, anywhere=self.d.size >= _MANY
-        ):
-            change = sum(x.sign * self.products[:, x.ks.start : x.ks.stop].sum(-1) for x in found)
+        errors = (self.d - self.expected) * self.weights
+        if found := miscounts(self.products.T * self.weights, errors, anywhere=self.d.size >= _MANY):
+            change = sum(x.extra * self.products[:, x.ks.start : x.ks.stop].sum(-1) for x in found)
             # A range that only resembles the errors leaves them above the bound.
             if np.median(abs(self._cast(self.expected + change) - self.d) * self.weights) <= 2:
                 yield self.expected + change, _miscount_culprit(found, self.problem.shape.k)
@@ -167,13 +167,11 @@ class _Sample:
 
 
 def _miscount_culprit(found: list[Miscount], k: int) -> Culprit:
-    def phrase(x: Miscount) -> str:
-        ks = f"k = {x.ks[0]}" + f"..{x.ks[-1]}" * (len(x.ks) > 1)
-        if x.ks.stop == k and x.ks.start:
-            lost = "a lost" if x.sign < 0 else "a doubled"
-            return f"{lost} tail of k: {ks}, the last {len(x.ks):,} of {k:,}, is " + verbs[x.sign]
-        return f"{ks} is {verbs[x.sign]}"
+    def phrase(ks: range, extra: int) -> str:
+        verb = {-1: "dropped", 1: "added twice"}.get(extra, f"counted {extra + 1} times")
+        if extra == -1 and ks.stop == k and ks.start:
+            return f"a lost tail of k: k = {runs_text(ks)} is {verb}, the last {len(ks):,} of {k:,}"
+        return f"k = {runs_text(ks)} is {verb}"
 
-    verbs = {-1: "dropped", 1: "added twice"}
-    text = "; ".join(map(phrase, found)) + " (other k would fit as well)" * any(x.ambiguous for x in found)
-    return Culprit("dropped" if found[0].sign < 0 else "doubled", text, tuple(x.ks for x in found))
+    text = "; ".join(phrase(*x[:2]) for x in found) + " (other k would fit as well)" * found[0].ambiguous
+    return Culprit("dropped" if found[0].extra < 0 else "doubled", text, tuple(x.ks for x in found))

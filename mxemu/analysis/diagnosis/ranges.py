@@ -1,60 +1,56 @@
 """Ranges of k whose products add up to the errors of a sample of outputs."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from mxemu.formats import Array
 
-_MOST = 8
 # A range has to earn its place among so many outputs, or it may fit by chance.
-_OUTPUTS_PER_RANGE = 24
+_OUTPUTS_PER_RANGE = 16
 _DESCENTS = 4
 _TREND_KEPT = 0.02
 
 
 class Miscount(NamedTuple):
     ks: range
-    sign: int
-    """-1 if they were dropped, and 1 if they were added twice."""
-    ambiguous: bool = False
+    extra: int
+    """How many times too often they were added: -1 if they were dropped."""
+    ambiguous: bool
+    """Whether other k would fit as well."""
 
 
-def miscounts(products: Array, errors: Array, weights: Array, *, anywhere: bool) -> list[Miscount]:
-    """The ranges that best explain errors[output] by products[output, k], taken one after the other.
+def miscounts(products: Array, errors: Array, *, anywhere: bool) -> list[Miscount]:
+    """The ranges that best explain errors[output] by products[k, output], both in units of the bound.
 
     Unless `anywhere`, only the tails that tiles of a power of two would leave are tried.
     """
-    k, found = products.shape[1], list[Miscount]()
-    if not k:
-        return found
-    weighted = products.T * weights
-    trend = np.nan_to_num(weighted.sum(0) / np.linalg.norm(weighted.sum(0)))
+    k, trend = len(products), np.nan_to_num(products.sum(0) / np.linalg.norm(products.sum(0)))
 
     def damped(x: Array) -> Array:
         """Products of one sign look alike. What they share tells a range's length, and hides its place."""
         return np.asarray(x - (1 - _TREND_KEPT) * (x @ trend)[..., None] * trend)
 
-    sums, left = (
-        np.concatenate([np.zeros((1, errors.size)), np.cumsum(damped(weighted), 0)]),
-        errors * weights,
-    )
-    for _ in range(min(max(errors.size // _OUTPUTS_PER_RANGE, 1), _MOST)):
-        fits = {sign: _Fit(sums, sign * damped(left)) for sign in (-1, 1)}
+    sums = np.concatenate([np.zeros((1, errors.size)), np.cumsum(damped(products), 0)])
+    extra, ambiguous = np.zeros(k, int), False
+    # Each round takes the best range for what is left, and may undo part of an earlier one.
+    for _ in range(max(errors.size // _OUTPUTS_PER_RANGE, 1) if k else 0):
+        fits = {sign: _Fit(sums, sign * damped(errors - extra @ products)) for sign in (-1, 1)}
         ranges = {sign: fit.best() if anywhere else fit.best_tail() for sign, fit in fits.items()}
         sign = min(fits, key=lambda sign: fits[sign].cost(ranges[sign]))
         fit, ks = fits[sign], ranges[sign]
-        if not fit.cost(ks) < 0.9 * fit.cost(range(0)):
+        before, after = fit.cost(range(0)), fit.cost(ks)
+        if not after < 0.9 * before:
             break
         # On data such as ones, every range of that length fits. A tail is then the likeliest.
-        tail, head = range(k - len(ks), k), range(len(ks))
-        equal = [x for x in (tail, head) if fit.cost(x) <= fit.cost(ks) + 1e-9 * fit.cost(range(0))]
-        ks = equal[0] if equal else ks
-        found.append(Miscount(ks, sign, len(set(equal)) > 1))
-        left = left - sign * weighted[ks.start : ks.stop].sum(0)
-        if np.median(abs(left)) < 0.5 and fit.cost(ks) < 0.05 * fit.cost(range(0)):
+        equal = [x for x in (range(k - len(ks), k), range(len(ks))) if fit.cost(x) <= after + 1e-9 * before]
+        ks, ambiguous = (*equal, ks)[0], len(set(equal)) > 1
+        extra[ks.start : ks.stop] += sign
+        if after < 0.05 * before and np.median(abs(errors - extra @ products)) < 0.5:
             break
-    return sorted(found, key=lambda x: x.ks.start)
+    runs = ((times, list(run)) for times, run in groupby(range(k), extra.item))
+    return [Miscount(range(run[0], run[-1] + 1), times, ambiguous) for times, run in runs if times]
 
 
 class _Fit(NamedTuple):
