@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import mxemu
-from mxemu.bench import ladder, timing
+from mxemu.bench import peers, timing
 from mxemu.bench.run import TABLES
 from mxemu.cli import main
 
@@ -17,10 +17,15 @@ def bench(*arguments):
     return CliRunner().invoke(main, ["bench", "--size", "16", "--repeats", "1", *arguments])
 
 
+@pytest.mark.slow
 def test_every_table_has_its_rows():
     tables = json.loads(bench("--json").stdout)["tables"]
     assert list(tables) == list(TABLES)
-    assert {row["at_most"] for row in tables["rules"]} == {5, 6, 10, 14, 24}
+    assert {row["at_most"] for row in tables["rules"]} in (
+        {2, 5, 8, 10, 11, 13, 14, 24},
+        {2, 4, 5, 6, 8, 10, 11, 14, 20},
+    )
+    assert [row["at_most"] for row in (*tables["sparse"], *tables["trees"])] == [1.4] * 4 + [40] * 2
     assert [row["at_most"] for row in tables["data"]] == [1.5, 1.5, 1.5, 200, 1.5]
     assert [row["at_most"] for row in tables["shapes"]] == [20, 20, 20, 10, 30] * 2
     assert [row["work"] for row in tables["ladder"]][:3] == ["reference", "general kernel", "SIMD"]
@@ -43,7 +48,7 @@ def test_a_peer_that_disagrees_is_reported(monkeypatch, hopper, status):
     stand_in = types.SimpleNamespace(MMA=instruction, MFMA=instruction)
     for name in ("mmasim", "mmasim.amd", "mmasim.nv_ptx"):
         monkeypatch.setitem(sys.modules, name, stand_in)
-    monkeypatch.setattr(ladder, "find_spec", sys.modules.get)
+    monkeypatch.setattr(peers, "find_spec", sys.modules.get)
     result = bench("ladder")
-    assert ladder.PEER_CHECK in result.stdout
+    assert peers.CHECK.format("mmasim") in result.stdout
     assert (result.exit_code, "missed" in result.stdout) == (status, bool(status))

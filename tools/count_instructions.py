@@ -11,7 +11,7 @@ import re
 from mxemu.bench.speed import rows
 from mxemu.kernels import native
 from mxemu.kernels.simd.blocks import BlockCode
-from mxemu.kernels.simd.guard import has_guarded_form
+from mxemu.kernels.simd.guard import forms
 from mxemu.kernels.simd.program import chain_of
 
 AVX2 = native.Target("x86_64-unknown-linux-gnu", "znver3", "+f16c")
@@ -20,9 +20,9 @@ ARITHMETIC = re.compile(r"\tv(?!mov|p?broadcast(ss|sd|d|q)\t[^%])")
 
 
 def row_loops(chain):
-    """The assembly of the loops over rows: the guarded form's, where there is one."""
+    """The assembly of the loops over rows: in the quickest form."""
     code = BlockCode(chain)
-    code.advance(guarded=has_guarded_form(chain.rule, chain.d_format))
+    code.advance(forms(chain.unit)[0])
     lines = native.assembly(code.function.source(), AVX2).splitlines()
     labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
     jumps = ((re.match(r"\tj(?!mp)\w+\t(\S+)", line), end) for end, line in enumerate(lines))
@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--assembly", action="store_true")
     options = parser.parse_args()
     for _, _, unit in rows():
-        if re.search(options.pattern, str(unit)):
+        if re.search(options.pattern, str(unit)) and not unit.d_format.is_integer:
             chain = chain_of(unit, AVX2, paired=False)
             loop = row_loops(chain)
             count = sum(bool(ARITHMETIC.match(line)) for line in loop)

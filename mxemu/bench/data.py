@@ -19,7 +19,7 @@ _SPREAD_EXPONENT = 30
 @lru_cache(maxsize=12)
 def operand(fmt: Format, shape: tuple[int, ...], kind: str, seed: int) -> Array:
     random = np.random.default_rng(seed)
-    if kind == RAW:
+    if kind == RAW or fmt.is_integer:
         return random.integers(0, 1 << fmt.bits, shape, fmt.word_dtype).view(fmt.dtype)
     values = random.standard_normal(shape, np.float32)
     if kind == HALF_ZEROS:
@@ -38,6 +38,10 @@ def emulated(unit: Unit, m: int, k: int, n: int, kind: str = NORMAL, threads: in
     """The public call for an m x k x n product."""
     a, b = operand(unit.a_format, (m, k), kind, 0), operand(unit.b_format, (k, n), kind, 1)
     scales: dict[str, Any] = {}
+    if unit.sparsity:
+        # Two of every four k, at random.
+        ranks = np.random.default_rng(0).random((m, k // 4, 4)).argsort().reshape(m, k)
+        a = np.where(ranks < 2, a, np.zeros((), a.dtype))
     if unit.scaling:
         blocks = -(-k // unit.scaling.block)
         for name, shape in (("scale_a", (m, blocks)), ("scale_b", (blocks, n))):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from mxemu.bench import ladder, resources, speed
+from mxemu.bench import implementations, resources, speed
 from mxemu.bench.timing import Measurement, Settings
 from mxemu.kernels.native import host
 from mxemu.kernels.simd.program import lanes_of
@@ -15,11 +15,13 @@ from mxemu.tasks import available_cpus
 
 TABLES: dict[str, Callable[[Settings], Iterator[Measurement]]] = {
     "rules": speed.rules,
+    "sparse": speed.sparse,
+    "trees": speed.trees,
     "data": speed.data,
     "shapes": speed.shapes,
     "scaling": resources.scaling,
     "process": resources.process,
-    "ladder": ladder.ladder,
+    "ladder": implementations.implementations,
 }
 
 

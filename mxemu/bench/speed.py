@@ -1,7 +1,9 @@
 """Time against float32 BLAS: for each rule, each kind of data and each shape."""
 
+import statistics
 from collections.abc import Iterator
 from functools import partial
+from itertools import count, islice
 
 import numpy as np
 
@@ -9,44 +11,49 @@ import mxemu
 from mxemu.bench.data import HALF_ZEROS, NORMAL, RAW, SPECIALS, SPREAD, blas, emulated, operand
 from mxemu.bench.timing import BLAS, Measurement, Settings, best_times, time_ratio
 from mxemu.formats import BF16, FP32
+from mxemu.kernels.native import host
+from mxemu.kernels.simd.panels import MAX_LANES
+from mxemu.kernels.simd.program import has_simd_path, lanes_of
+from mxemu.rules.random import random_datapath
 from mxemu.units.record import Unit
-from mxemu.units.rules import FusedRule, LateAddRule
 
 _DOTS = 10**6, 16
 _SMALL_CALLS = 1000
+_TREES = 40
 
 
 def rows() -> Iterator[tuple[str, float, Unit]]:
-    unit = mxemu.unit
-    for work, target, units in (
+    """Each unit with its target on this processor."""
+    unit, has_avx512 = mxemu.unit, lanes_of(host()) == MAX_LANES
+    narrow = [unit("h100", fmt) for fmt in ("bf16", "fp16", "e4m3")]
+    late = [
+        unit(arch, fmt) for arch, half in (("mi300x", "bf16"), ("mi350x", "fp16")) for fmt in (half, "fp8")
+    ]
+    f8f6f4 = [unit("mi355x", fmt, scale="ue8m0") for fmt in ("e4m3", "e2m1")]
+    for work, (avx2, avx512), units in (
+        ("fused, step 16 or 32", (5, 4), [*narrow, unit("b200", "e4m3"), unit("ada", "e4m3")]),
+        ("fused, step 8", (10, 10), [unit("a100", "bf16"), unit("h100", "tf32")]),
+        ("fp16 accumulator", (10, 10), [unit(arch, "fp16", acc="fp16") for arch in ("h100", "a100", "v100")]),
+        ("lowered fp8", (5, 4), [unit("h100", "e4m3", instruction="mma.sync")]),
+        ("block scales", (5, 4), [unit("b200", "e4m3", scale="ue8m0"), unit("b200", "e2m1", scale="ue4m3")]),
+        ("fused, step 4", (14, 14), [unit("v100", "fp16"), unit("a100", "tf32")]),
+        ("pairwise", (5, 5), [unit("mi250x", "fp16"), unit("mi250x", "bf16")]),
+        ("fp32 FMA", (5, 5), [unit("mi300x", "fp32")]),
         (
-            "fused, step 16 or 32",
-            6,
-            [
-                unit("h100", "bf16"),
-                unit("h100", "fp16"),
-                unit("h100", "e4m3"),
-                unit("b200", "e4m3"),
-                unit("ada", "e4m3"),
-            ],
+            "host additions",
+            (5, 5),
+            [unit("avx512-bf16", "bf16"), unit("a100", "fp16", instruction="mma.sync.m8n8k4")],
         ),
-        ("fused, step 8", 10, [unit("a100", "bf16"), unit("h100", "tf32")]),
-        ("fp16 accumulator", 10, [unit(arch, "fp16", acc="fp16") for arch in ("h100", "a100", "v100")]),
-        ("lowered fp8", 10, [unit("h100", "e4m3", instruction="mma.sync")]),
-        ("block scales", 10, [unit("b200", "e4m3", scale="ue8m0"), unit("b200", "e2m1", scale="ue4m3")]),
-        ("fused, step 4", 14, [unit("v100", "fp16"), unit("a100", "tf32")]),
-        ("pairwise", 5, [unit("mi250x", "fp16"), unit("mi250x", "bf16")]),
-        ("fp32 FMA", 5, [unit("mi300x", "fp32")]),
-        ("exact", 14, [unit("mi100", "fp16"), unit("mi100", "bf16")]),
-        (
-            "late-add",
-            14,
-            [unit("mi300x", "bf16"), unit("mi300x", "fp8"), unit("mi350x", "fp16"), unit("mi350x", "fp8")],
-        ),
-        ("late-add, tf32", 24, [unit("mi300x", "tf32")]),
+        ("exact", (11, 8), [unit("mi100", "fp16"), unit("mi100", "bf16")]),
+        ("late-add", (8, 6), late),
+        ("f8f6f4", (8, 6), f8f6f4),
+        ("late-add, tf32", (13, 10), [unit("mi300x", "tf32")]),
+        ("floor", (14, 11), [unit("rdna4", "fp16"), unit("rdna4", "bf16"), unit("rdna4", "e4m3")]),
+        ("complement", (24, 20), [unit("rdna3", "fp16"), unit("rdna3", "bf16")]),
+        ("integers that wrap", (2, 2), [unit("h100", "int8"), unit("rdna3", "uint8")]),
     ):
         for chosen in units:
-            yield work, target, chosen
+            yield work, avx512 if has_avx512 else avx2, chosen
 
 
 def rules(settings: Settings) -> Iterator[Measurement]:
@@ -57,14 +64,34 @@ def rules(settings: Settings) -> Iterator[Measurement]:
         yield Measurement(work, str(unit), ratio, BLAS, target)
 
 
+def sparse(settings: Settings) -> Iterator[Measurement]:
+    """Both units multiply as many pairs."""
+    size = settings.size
+    for arch, fmt in (("h100", "bf16"), ("b200", "e4m3"), ("mi300x", "bf16"), ("rdna4", "fp16")):
+        unit = mxemu.unit(arch, fmt, instruction="sparse")
+        calls = emulated(unit, size, 2 * size, size), emulated(mxemu.unit(arch, fmt), size, size, size)
+        ratio = time_ratio(*calls, repeats=settings.repeats)
+        yield Measurement("2:4 sparse", str(unit), ratio, "x dense at half the K", 1.4)
+
+
+def trees(settings: Settings) -> Iterator[Measurement]:
+    """Seeded random trees, of the kind that `refine` is tested on, whose sums fit a float64."""
+    cube, model = (settings.size // 2,) * 3, mxemu.unit("h100", "bf16")
+    units = (model.with_datapath(random_datapath(seed, model.formats, 4 << seed % 2)) for seed in count())
+    baseline, chosen = blas(*cube), islice(filter(has_simd_path, units), _TREES)
+    ratios = [time_ratio(emulated(unit, *cube), baseline, repeats=settings.repeats) for unit in chosen]
+    for work, ratio in (("median", statistics.median(ratios)), ("slowest", max(ratios))):
+        yield Measurement(f"{work} of {_TREES} random trees", "", ratio, BLAS, 40)
+
+
 def data(settings: Settings) -> Iterator[Measurement]:
-    """Every unit of `rules` on each kind of data. Only the worst unit is reported."""
+    """Every floating-point unit of `rules` on each kind of data. Only the worst unit is reported."""
     cube = (settings.size,) * 3
     baseline = blas(*cube)
     worst: dict[str, Measurement] = {}
-    for _, _, unit in rows():
+    for unit in (unit for *_, unit in rows() if not unit.d_format.is_integer):
         calls = {kind: emulated(unit, *cube, kind) for kind in (NORMAL, HALF_ZEROS, SPECIALS, SPREAD, RAW)}
-        if isinstance(unit.rule, FusedRule | LateAddRule):
+        if "align_bits" in unit.rule.parameters():
             calls["a user's unit"] = emulated(unit.replace(align_bits=min(unit.align_bits - 1, 25)), *cube)
         base, own, *others = best_times(baseline, *calls.values(), repeats=settings.repeats + 1)
         for kind, seconds in zip(list(calls)[1:], others, strict=True):

@@ -1,8 +1,9 @@
 """`mxemu bench`."""
 
+import re
+
 import click
 
-from mxemu.bench.ladder import PEER_CHECK
 from mxemu.bench.run import TABLES, machine, measure
 from mxemu.bench.timing import Measurement, Settings
 from mxemu.cli.output import json_option, print_json, print_table, progress_bar
@@ -29,7 +30,8 @@ def command(tables: tuple[str, ...], size: int, repeats: int, as_json: bool) -> 
     """Time the emulator against float32 BLAS, on one thread each.
 
     Name some tables, or none for all: that takes a few minutes, and wants an idle machine. A missed
-    target is marked and is no failure. The exit status is 1 only if mmasim is installed and gives other bits.
+    target is marked and is no failure. The exit status is 1 only if an installed peer (mmasim, mmaemu)
+    gives other bits.
     """
     settings, setup = Settings(size, repeats), machine()
     names = list(dict.fromkeys(tables or TABLES))
@@ -41,18 +43,22 @@ def command(tables: tuple[str, ...], size: int, repeats: int, as_json: bool) -> 
             advance(index, len(names))
             found[name] = measure(name, settings)
         if not as_json:
+            shared = found[name][0].measure if len({row.measure for row in found[name]}) == 1 else ""
             click.echo()
             print_table(
-                (name, "unit", "measured", "", "target", ""), map(_row, found[name]), right=["measured"]
+                (name, "unit", shared or "measured", "target"), (_row(row, shared) for row in found[name])
             )
     if as_json:
         entries = {name: [row._asdict() for row in rows] for name, rows in found.items()}
         print_json({"machine": setup, **settings._asdict(), "tables": entries})
-    if any(row.work == PEER_CHECK and row.value for row in found.get("ladder", ())):
+    if any(row.at_most == 0 and row.value for row in found.get("ladder", ())):
         raise SystemExit(1)
 
 
-def _row(row: Measurement) -> tuple[str, ...]:
+def _row(row: Measurement, shared_measure: str) -> tuple[str, ...]:
     value = f"{row.value:.3g}" if row.value < 100 else f"{row.value:,.0f}"
     target = f">= {row.at_least:g}" if row.at_least else "" if row.at_most is None else f"<= {row.at_most:g}"
-    return row.work, row.unit, value, row.measure, target, "missed" if row.misses_target else ""
+    # The chip and the operands are enough here; --json has each unit in full.
+    unit = re.sub(r"^(\S+) \S+ \((.*?) ->.*", r"\1 \2", row.unit)
+    measured = value if shared_measure else f"{value} {row.measure}"
+    return row.work, unit, measured, target + " missed" * row.misses_target

@@ -122,7 +122,7 @@ def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
         return spent[0] >= _WORTH_COMPILING and simd.has_simd_path(unit)
     if path == "simd" and not simd.has_simd_path(unit):
         raise InputError(f"{unit} has no SIMD path")
-    return path != "general" and simd.has_simd_path(unit)
+    return path != "general"
 
 
 @lru_cache(maxsize=256)

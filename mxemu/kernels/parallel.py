@@ -1,7 +1,8 @@
 """Threads for independent tiles. They live for one call, so a fork leaves nothing behind."""
 
 from collections.abc import Callable, Iterable
-from threading import Event, Lock, Thread
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from threading import Event
 from typing import TypeVar
 
 from mxemu.tasks import stop_if_abandoned
@@ -9,44 +10,29 @@ from mxemu.tasks import stop_if_abandoned
 Task = TypeVar("Task")
 Checkpoint = Callable[[], None]
 
-
-class _Cancelled(Exception):
-    """Another thread failed, or the user pressed Ctrl-C."""
+# How long the caller waits before it looks whether its own task has been abandoned.
+_PATIENCE = 0.1
 
 
 def run_all(work: Callable[[Task, Checkpoint], object], tasks: Iterable[Task], threads: int) -> None:
-    """Run `work` on every task, on the calling thread and `threads - 1` others.
-
-    `work` calls its second argument now and then, which raises once the call has been abandoned.
-    """
-    pending, lock, abandoned = iter(tasks), Lock(), Event()
-    failures: list[BaseException] = []
+    """Run `work` on every task. It calls its second argument now and then, which raises to stop it."""
+    if threads == 1:
+        for task in tasks:
+            work(task, stop_if_abandoned)
+        return
+    ended = Event()
 
     def checkpoint() -> None:
-        stop_if_abandoned()
-        if abandoned.is_set():
-            raise _Cancelled
+        if ended.is_set():
+            raise CancelledError
 
-    def drain() -> None:
-        try:
-            while True:
-                with lock:
-                    task = next(pending, None)
-                if task is None:
-                    return
-                work(task, checkpoint)
-        except BaseException as failure:
-            failures.append(failure)
-            abandoned.set()
-
-    others = [Thread(target=drain, name="mxemu") for _ in range(threads - 1)]
+    pool = ThreadPoolExecutor(threads, "mxemu")
     try:
-        for thread in others:
-            thread.start()
-        drain()
-        for thread in others:
-            thread.join()
+        for future in [pool.submit(work, task, checkpoint) for task in tasks]:
+            while wait([future], _PATIENCE).not_done:
+                stop_if_abandoned()
+            future.result()
+            stop_if_abandoned()
     finally:
-        abandoned.set()
-    if failures:
-        raise failures[0]
+        ended.set()
+        pool.shutdown(cancel_futures=True)

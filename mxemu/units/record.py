@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from mxemu.errors import InputError, unknown_name
@@ -101,7 +101,7 @@ class Unit:
         """L: how many products make one step."""
         return self.rule.step
 
-    @property
+    @cached_property
     def datapath(self) -> Datapath:
         """The tree of one step. Its `str` is a text that `with_datapath` reads."""
         return _checked_datapath(self.rule, self.formats)

@@ -140,7 +140,7 @@ def test_ctrl_c_ends_an_endless_product(path, threads):
     finally:
         signal.signal(signal.SIGALRM, previous)
     for thread in threading.enumerate():
-        if thread.name == "mxemu":
+        if thread.name.startswith("mxemu_"):
             thread.join(60)
             assert not thread.is_alive()
 
