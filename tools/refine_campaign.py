@@ -1,8 +1,10 @@
 """Blind recovery: hide a unit behind a function, or a hardware set behind its words, and judge `refine`.
 
-    python tools/refine_campaign.py catalogue
-    python tools/refine_campaign.py made-up --count 300
+    python tools/refine_campaign.py catalogue       every catalogued rule, searched among the named rules
+    python tools/refine_campaign.py made-up         seeded units of the named families
     python tools/refine_campaign.py hardware ../shared/hardware
+    python tools/refine_campaign.py discovery       every catalogued rule, with the named rules off
+    python tools/refine_campaign.py trees           seeded random trees; --extreme for irregular ones
 
 Exit status 1 if any recovery is at fault. The tests run a few of each through the same functions.
 """
@@ -25,17 +27,24 @@ import numpy as np
 import mxemu
 from mxemu.formats import FP32, FP64, Array
 from mxemu.probes import suites, vectors
-from mxemu.probes.cases import Cases, Signature, emulate
+from mxemu.probes.cases import Cases, Signature, emulate, is_probed
 from mxemu.probes.protocol import describe
 from mxemu.refinement import Fit
-from mxemu.refinement.space import SEARCHED
+from mxemu.refinement.named.space import SEARCHED
 from mxemu.results import read_sets
+from mxemu.rules.named import FAMILIES
+from mxemu.rules.random import random_datapath
+from mxemu.rules.record import Rule
 from mxemu.units.architectures import ARCHITECTURES
-from mxemu.units.record import Unit
-from mxemu.units.rules import FAMILIES, Rule
+from mxemu.units.record import Shape, Unit
 
 FRESH_SEED = 20_260_101
 MADE_UP = 120
+TREES = 100
+TREE_FORMATS = (
+    *[("bf16", "fp32"), ("fp16", "fp32")] * 3,
+    *(("tf32", "fp32"), ("e4m3", "fp32"), ("e5m2", "fp32"), ("fp16", "fp16"), ("bf16", "bf16")),
+)
 
 
 class Outcome(NamedTuple):
@@ -64,18 +73,40 @@ class Outcome(NamedTuple):
         )
 
 
-def unscaled_units() -> list[Unit]:
-    return [unit for arch in ARCHITECTURES.values() for unit in arch.units if not unit.scaling]
+def float_units() -> list[Unit]:
+    return [unit for arch in ARCHITECTURES.values() for unit in arch.units if is_probed(unit)]
 
 
-def catalogue() -> list[Unit]:
+def searched_units() -> list[Unit]:
+    """The GPUs' units that follow a family whose every value is searched."""
+    units = (unit for unit in float_units() if ARCHITECTURES[unit.arch].is_gpu)
+    return [unit for unit in units if unit.rule.family in SEARCHED and not unit.scaling]
+
+
+def catalogue(units: list[Unit]) -> list[Unit]:
     """One unit for each distinct rule, formats and K. Each rule comes once before any comes again."""
     by_rule: dict[Rule, dict[Signature, Unit]] = {}
-    for unit in unscaled_units():
+    for unit in units:
         by_rule.setdefault(unit.rule, {}).setdefault(Signature.of(unit), unit)
     return [
         unit for turn in zip_longest(*(units.values() for units in by_rule.values())) for unit in turn if unit
     ]
+
+
+def distinct_datapaths() -> list[Unit]:
+    """For each float datapath and accumulator, with scales and without: the unit whose products range widest."""
+    widest_last = sorted(float_units(), key=lambda x: (x.a_format.emax + x.b_format.emax, -x.shape.k))
+    return list({(x.datapath, x.d_format, bool(x.scaling)): x for x in widest_last}.values())
+
+
+def random_tree(seed: int, extreme: bool = False) -> Unit:
+    """A unit of one or two steps, in formats that chips use."""
+    draw = random.Random(seed)
+    fmt, acc = draw.choice(TREE_FORMATS)
+    step = draw.choice((1, 2, 3, 4, 4, 6, 8) if extreme else (1, 2, 4, 4, 6, 8, 8, 12, 16, 16, 32))
+    host = mxemu.unit("ieee", fmt, acc=acc)
+    host = dataclasses.replace(host, shape=Shape(1, 1, step * draw.choice((1, 2))))
+    return host.with_datapath(random_datapath(seed, host.formats, step, extreme=extreme))
 
 
 def made_up(seed: int) -> tuple[Unit, int]:
@@ -87,7 +118,7 @@ def made_up(seed: int) -> tuple[Unit, int]:
     draw = random.Random(seed)
     turn, index = divmod(seed, len(SEARCHED))
     rule_type = FAMILIES[SEARCHED[index]]
-    hosts = [unit for unit in unscaled_units() if _accepts(unit, rule_type.family)]
+    hosts = [unit for unit in searched_units() if _accepts(unit, rule_type.family)]
     operand = draw.choice(sorted({unit.a_format.name for unit in hosts}))
     host = draw.choice([unit for unit in hosts if unit.a_format.name == operand])
     result = host.d_format
@@ -116,9 +147,9 @@ def _accepts(unit: Unit, family: str) -> bool:
     return family == "fma" or (unit.a_format not in (FP32, FP64) and (family != "lowered" or widest <= 8))
 
 
-def hide(unit: Unit) -> Callable[[Array, Array, Array], Array]:
-    def device(a: Array, b: Array, c: Array) -> Array:
-        words = (x.view(f"u{x.itemsize}") for x in (a, b, c))
+def hide(unit: Unit) -> Callable[..., Array]:
+    def device(*operands: Array) -> Array:
+        words = (x.view(f"u{x.itemsize}") for x in operands)
         return emulate(unit, Cases(*words), path="general", threads=1).view(unit.d_format.dtype)
 
     return device
@@ -126,6 +157,8 @@ def hide(unit: Unit) -> Callable[[Array, Array, Array], Array]:
 
 def refine_blind(hidden: Unit, k: int, **options: Any) -> Fit:
     fmt, acc = (hidden.a_format.name, hidden.b_format.name), (hidden.c_format.name, hidden.d_format.name)
+    if hidden.scaling:
+        options |= {"scale": hidden.scaling.format.name, "scale_block": hidden.scaling.block}
     return mxemu.refine(hide(hidden), fmt, k=k, acc=acc, **options)
 
 
@@ -184,6 +217,15 @@ def blind_outcome(hidden: Unit, k: int, *, cases: int, fresh: int) -> Outcome:
     )
 
 
+def discovery_outcome(hidden: Unit, *, cases: int, fresh: int, named_rules: bool = False) -> Outcome:
+    """Trees are not unique, so only their bits are judged."""
+    start = time.process_time()
+    fit = refine_blind(hidden, hidden.shape.k, cases=cases, workers=1, named_rules=named_rules)
+    seconds = time.process_time() - start
+    wrong = [f"a fit, but {fault}" for fault in fresh_mismatches(hidden, fit, fresh)]
+    return Outcome.of(hidden, fit, seconds, wrong if fit.unit else [fit.status])
+
+
 def hardware_outcome(path: Path) -> Outcome:
     start = time.process_time()
     fit = mxemu.refine(mxemu.Captures(path))
@@ -196,7 +238,13 @@ def _trials(options: argparse.Namespace) -> dict[str, Callable[[], Outcome]]:
         return {path.stem: partial(hardware_outcome, path) for path in hardware_sets(options.folder)}
     blind = partial(blind_outcome, cases=options.cases, fresh=options.fresh)
     if options.campaign == "catalogue":
-        return {str(unit): partial(blind, unit, unit.shape.k) for unit in catalogue()}
+        return {str(unit): partial(blind, unit, unit.shape.k) for unit in catalogue(searched_units())}
+    discovered = partial(discovery_outcome, cases=options.cases, fresh=options.fresh)
+    if options.campaign == "discovery":
+        return {str(unit): partial(discovered, unit) for unit in distinct_datapaths()}
+    if options.campaign == "trees":
+        seeds = range(options.first + (options.count or TREES))
+        return {f"seed {n}": lambda n=n: discovered(random_tree(n, options.extreme)) for n in seeds}
     seeds = range(options.first + (options.count or MADE_UP))
     return {f"seed {seed}": lambda seed=seed: blind(*made_up(seed)) for seed in seeds}
 
@@ -217,12 +265,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("campaign", choices=("catalogue", "made-up", "hardware"))
+    parser.add_argument("campaign", choices=("catalogue", "made-up", "hardware", "discovery", "trees"))
     parser.add_argument("folder", nargs="?", type=Path, default=Path("../shared/hardware"))
     parser.add_argument("--first", type=int, default=0, help="the first unit, seed or set")
     parser.add_argument("--count", type=int, help=f"how many (default: all, or {MADE_UP} made-up units)")
     parser.add_argument("--cases", type=int, default=200_000, help="cases that refine itself must pass")
-    parser.add_argument("--fresh", type=int, default=10_000, help="cases per suite family that judge a fit")
+    parser.add_argument("--fresh", type=int, default=112_000, help="cases per suite family that judge a fit")
+    parser.add_argument("--extreme", action="store_true", help="draw every field of every sum of a tree")
     parser.add_argument("--log", type=Path, help="keep each outcome here, and skip those already kept")
     outcomes = []
     for name, outcome in _outcomes(parser.parse_args()):

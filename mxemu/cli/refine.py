@@ -3,9 +3,8 @@
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import redirect_stdout
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,14 @@ from mxemu.cli.names import format_names
 from mxemu.cli.output import force_option, json_option, plain, print_json, print_table, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.errors import InputError
-from mxemu.probes.protocol import describe
 from mxemu.probes.runner import Runner
 from mxemu.refinement import Counterexample, Fit, refine
 from mxemu.refinement.journal import REPORT_FILE, UNIT_FILE
-from mxemu.refinement.result import AnyNan
+from mxemu.refinement.text import range_text
 from mxemu.results.captures.stored import Captures
 from mxemu.units.lookup import unit
-from mxemu.units.record import Unit
-from mxemu.units.rules import FLUSH_SITES
 
-_ORIGINS = {
-    "hardware": "The answers are labelled as measured on hardware.",
-    "model": "The answers are model output or unlabelled, and are no evidence about any hardware.",
-    "unknown": "The answers came from a function, whose origin is unknown.",
-}
+_EXAMPLES_SHOWN = 2
 
 
 @click.command("refine")
@@ -42,6 +34,8 @@ _ORIGINS = {
 @click.option("--fmt", metavar="FORMAT[,FORMAT]", help="The format of a and b. Captures state their own.")
 @click.option("--acc", metavar="FORMAT[,FORMAT]", help="The format of c and d.  [default: fp32]")
 @click.option("--k", type=int, metavar="K", help="Products per case: the instruction's K.  [default: 16]")
+@click.option("--scale", metavar="FORMAT", help="The format of the device's block scales: ue8m0 or ue4m3.")
+@click.option("--scale-block", type=int, metavar="N", help="The k per scale.  [default: 32, or 16 for ue4m3]")
 @click.option(
     "--cases", default=10_000_000, show_default=True, metavar="N", help="Fresh cases a model must pass."
 )
@@ -64,6 +58,12 @@ _ORIGINS = {
     metavar="FOLDER",
     help="Receives unit.json, report.json and the answers that let the same command resume.",
 )
+@click.option(
+    "--named-rules/--no-named-rules",
+    default=True,
+    help="Try the known chips' rules before looking for a tree.",
+)
+@click.option("--details", is_flag=True, help="Also show the whole tree, every open range and each round.")
 @scheduler_options
 @force_option
 @json_option
@@ -77,6 +77,7 @@ def command(
     acc: str | None,
     timeout: float,
     workdir: Path,
+    details: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -102,7 +103,8 @@ def command(
     elif function is not None:
         device = _imported(function)
     elif emulate is not None:
-        device = unit(emulate, formats, acc=accumulator, instruction=instruction)
+        scales = {name: options[name] for name in ("scale", "scale_block")}
+        device = unit(emulate, formats, acc=accumulator, instruction=instruction, **scales)
     else:
         device = Captures(captures)
     with progress_bar("Refining") as advance:
@@ -110,7 +112,7 @@ def command(
     if as_json:
         print_json(fit.to_dict())
     else:
-        _print_report(fit, workdir, captured=bool(captures))
+        _print_report(fit, workdir, details=details)
     raise SystemExit(0 if fit.status == "fit" else 1)
 
 
@@ -128,79 +130,45 @@ def _imported(name: str) -> Callable[..., Any]:
     function = guarded("importing", pkgutil.resolve_name, name)
     if not callable(function):
         raise InputError(f"{name} is not a function; --callable takes MODULE:NAME")
-    return lambda a, b, c: guarded("calling", function, a, b, c)
+    return lambda *operands: guarded("calling", function, *operands)
 
 
-def _print_report(fit: Fit, workdir: Path, *, captured: bool) -> None:
-    if fit.rounds:
-        print_table(
-            ("round", "source", "cases", "mismatches", "learned", "families that fit"),
-            (
-                (
-                    number,
-                    turn.source,
-                    *(f"{count:,}" for count in turn[1:4]),
-                    ", ".join(turn.families) or "none",
-                )
-                for number, turn in enumerate(fit.rounds, 1)
-            ),
-            right=("round", "cases", "mismatches", "learned"),
-        )
+def _print_report(fit: Fit, workdir: Path, *, details: bool) -> None:
+    click.echo(f"{fit}\n")
+    if rows := [(row.title, row.text) for row in fit.features.values() if row.status == "measured"]:
+        print_table(("feature", "of this unit"), rows)
         click.echo()
-    if model := fit.unit or fit.nearest:
-        _print_model(fit, model)
-    for example in fit.counterexamples:
+    for example in fit.counterexamples[: None if details else _EXAMPLES_SHOWN]:
         click.echo(_example_text(example, fit) + "\n")
-
-    counted = f"{fit.cases:,} {'captured results' if captured else 'fresh cases'}"
-    verdict = {
-        "fit": f"a model of {describe(fit.signature)} gives the bits of all {counted}.",
-        "no_model": f"no rule was found; the nearest misses {fit.mismatches:,} of {fit.cases:,} cases.",
-        "flaky": f"the same inputs got different answers, in {fit.mismatches:,} of {fit.cases:,} cases.",
-    }[fit.status]
-    if fit.status == "no_model" and fit.survivors:
-        verdict = (
-            "the device has several NaN words, and a rule has one. The nearest gives all its other bits."
-        )
-    click.echo(f"{fit.status}: {verdict}\n{_ORIGINS[fit.origin]}")
+    if details:
+        _print_details(fit)
     written = [workdir / UNIT_FILE] * (fit.unit is not None) + [workdir / REPORT_FILE]
     click.echo(plain(f"Wrote {' and '.join(map(str, written))}."))
 
 
-def _print_model(fit: Fit, model: Unit) -> None:
-    values = {"family": model.rule.family, **model.rule.parameters()}
-    undetermined = fit.undetermined
-    rows = [
-        (
-            name,
-            _value_text(name, values[name]) if name in values else "-",
-            _range_text(name, undetermined[name]) if name in undetermined else "",
-        )
-        for name in {**values, **undetermined}
-    ]
-    if fit.unit:
+def _print_details(fit: Fit) -> None:
+    if model := fit.unit or fit.nearest:
+        values = {"family": model.rule.family, **model.rule.parameters()}
+        click.echo(f"{values.pop('tree', model.datapath)}\n")
+        ranges = {name: range_text(name, others) for name, others in fit.undetermined.items()}
+        rows = [
+            (name, _value_text(name, values.get(name, "")), ranges.get(name, "")) for name in values | ranges
+        ]
         print_table(("parameter", "value", "undetermined within"), rows)
-    else:
-        print_table(("parameter", "nearest rule"), (row[:2] for row in rows))
+        click.echo()
+    rounds = [
+        (number, turn.source, *(f"{count:,}" for count in turn[1:4]), ", ".join(turn.families) or "none")
+        for number, turn in enumerate(fit.rounds, 1)
+    ]
+    counts = ("cases", "mismatches", "learned")
+    print_table(("round", "source", *counts, "families that fit"), rounds, right=("round", *counts))
     click.echo()
 
 
 def _value_text(name: str, value: Any) -> str:
-    if name == "flush":
+    if name == "flush" and isinstance(value, tuple):
         return ", ".join(value) or "none"
-    return hex(value) if name == "nan" else str(value)
-
-
-def _range_text(name: str, values: Collection[Any]) -> str:
-    if isinstance(values, AnyNan):
-        return "any NaN"
-    if name == "flush":
-        either = [site for site in FLUSH_SITES if len({site in sites for sites in values}) > 1]
-        return f"with or without {', '.join(either)}"
-    numbers = sorted(value for value in values if type(value) is int)
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0])]
-    spans = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join([*spans, *(str(value) for value in values if type(value) is not int)])
+    return hex(value) if name.endswith("nan") and value else str(value)
 
 
 def _example_text(example: Counterexample, fit: Fit) -> str:
@@ -210,12 +178,13 @@ def _example_text(example: Counterexample, fit: Fit) -> str:
         for k, (a, b) in enumerate(zip(words["a"], words["b"], strict=True))
         if int(a, 16) or int(b, 16)
     ]
+    lines += [f"  {name} = {' '.join(words[name])}" for name in ("scale_a", "scale_b") if name in words]
     lines.append(f"  c = {_number(example.c)}  ({words['c']})")
     lines += [
         f"  device: {_number(d)}  ({word})" for d, word in zip(example.answers, words["answers"], strict=True)
     ]
     if example.expected is not None:
-        lines.append(f"  nearest rule: {_number(example.expected)}  ({words['expected']})")
+        lines.append(f"  nearest model: {_number(example.expected)}  ({words['expected']})")
     return "\n".join(["Counterexample (any other a and b are +0):", *lines])
 
 

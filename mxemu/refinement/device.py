@@ -10,6 +10,7 @@ from mxemu.formats import Array
 from mxemu.ops.arrays import as_array
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.runner import EmulatedRunner, Runner
+from mxemu.probes.suites import columns
 from mxemu.refinement.journal import START_AGAIN, Entry, Journal, digest
 from mxemu.refinement.result import Counterexample
 from mxemu.refinement.shrink import keys, shrunk, sparsest
@@ -31,17 +32,16 @@ class FlakyError(Exception):
 
 
 class CallableDevice:
-    """A function of a[n, k], b[n, k] and c[n] in the formats' dtypes."""
+    """A function of a[n, k], b[n, k] and c[n], and of both scales if there are any, in the formats' dtypes."""
 
     labels = None
 
-    def __init__(self, function: Callable[[Any, Any, Any], Any]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
     def answer(self, signature: Signature, cases: Cases) -> Array:
-        formats = signature.a_format, signature.b_format, signature.c_format
-        a, b, c = (words.view(fmt.dtype).copy() for words, fmt in zip(cases[:3], formats, strict=True))
-        returned = self._function(a, b, c)
+        arrays = zip((words for words in cases if words is not None), columns(signature), strict=True)
+        returned, c = self._function(*(words.view(fmt.dtype).copy() for words, (fmt, _) in arrays)), cases.c
         d, result = as_array(returned, "the device's answer"), signature.d_format
         if d.dtype.newbyteorder("=") != result.dtype:
             found = d.dtype if d.ndim else type(returned).__name__
@@ -137,4 +137,4 @@ class Device:
 
 
 def _name(cases: Cases) -> str:
-    return digest(cases.a.tobytes(), cases.b.tobytes(), cases.c.tobytes())
+    return digest(*(words.tobytes() for words in cases if words is not None))

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """Without a folder, it stores nothing and finds nothing."""
+    """The caller holds the folder's lock. Without a folder, it stores nothing and finds nothing."""
 
     def __init__(
         self, folder: PathLike | None, signature: Signature, source: str, seed: int, force: bool
@@ -91,8 +91,6 @@ def digest(*parts: bytes) -> str:
 
 
 def _open(folder: Path, settings: dict[str, Any], force: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; a run needs a folder")
     answers = list(folder.glob("answers/*.answers.json"))
     found = [path for name in (UNIT_FILE, REPORT_FILE) if (path := folder / name).exists()] + answers
     if force:
@@ -102,7 +100,7 @@ def _open(folder: Path, settings: dict[str, Any], force: bool) -> None:
         stored = read_document(folder / _SETTINGS_FILE, "refine-run", FILE_VERSION)
         changed = [
             f"{name} {stored.get(name)!r}, not {now!r}"
-            for name, now in settings.items()
+            for name, now in ({"scaling": None} | settings).items()
             if stored.get(name) != now
         ]
         if not changed:
@@ -112,5 +110,4 @@ def _open(folder: Path, settings: dict[str, Any], force: bool) -> None:
             raise InputError(f"{folder} holds a run with {'; '.join(changed)}; {START_AGAIN}")
     elif found:
         raise InputError(f"{found[0]} exists and belongs to no run; {START_AGAIN}")
-    folder.mkdir(parents=True, exist_ok=True)
     write_document(folder / _SETTINGS_FILE, "refine-run", FILE_VERSION, settings)

@@ -1,10 +1,10 @@
 """The loop for a device that can be asked."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,14 @@ from mxemu.formats import Array
 from mxemu.probes import suites, vectors
 from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.refinement.device import Device, FlakyError
+from mxemu.refinement.discovery.experiments import nan_cases, term_cases
+from mxemu.refinement.discovery.fitter import Clues, TreeFitter
+from mxemu.refinement.discovery.shape import asked_shape
 from mxemu.refinement.journal import Entry, digest
 from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
+from mxemu.refinement.named.fitter import RuleFitter
 from mxemu.refinement.result import Fit
 from mxemu.refinement.shrink import keys, shrunk, sparsest
-from mxemu.refinement.space import Space
 from mxemu.refinement.stress import mutated, piled_cases, sparse_cases, vanishing_cases
 from mxemu.refinement.trial import Answered
 from mxemu.tasks import run_tasks
@@ -50,18 +53,19 @@ def _predict(chunk: _Chunk) -> Answered:
 class LiveLoop(Loop):
     def __init__(
         self,
-        spaces: Sequence[Space],
+        device: Device,
         seed: int,
         progress: Progress,
-        device: Device,
+        named_rules: bool,
         cases: int,
         executor: Executor,
     ) -> None:
-        super().__init__(spaces, seed, progress)
+        super().__init__(device.signature, seed, progress, named_rules)
         self._device = device
         self.total = cases
         self._executor = executor
         self._batches: list[Answered] = []
+        self._unrefuted: Unit | None = None
         self._chunks_used_for_fitting: set[int] = set()
 
     @property
@@ -97,8 +101,34 @@ class LiveLoop(Loop):
         self._device.confirm(found)
         return found
 
+    def telling(self, wrong: Answered) -> Answered:
+        """One case may need two changes of a tree at once. Among its neighbours, some need only one."""
+        simplest = self.simplest(wrong)
+        if isinstance(self.fitter, RuleFitter):
+            return simplest
+        parents = Cases.joined([simplest.cases, wrong.cases.select(slice(EXAMPLES))])
+        near = self._device.ask(mutated(self.signature, self.random, parents, _BATCH // 8))
+        missed = self.differ(self.predicted(near.cases), near.d)
+        kept = [*np.flatnonzero(missed)[: 4 * EXAMPLES], *np.flatnonzero(~missed)[: 4 * EXAMPLES]]
+        return Answered.joined([simplest, near.select(kept)])
+
     def doubt(self) -> None:
         self._device.confirm(self.fitter.pool.answered)
+
+    def clues(self, probes: Answered) -> Clues:
+        signature, random, ask = self.signature, self.random, self._device.ask
+
+        def asked(counts: dict[int, int], edges: bool = False) -> Answered:
+            parts = [
+                term_cases(signature, random, count, terms, edges=edges) for terms, count in counts.items()
+            ]
+            return ask(Cases.joined(parts))
+
+        shape, classes = asked_shape(signature, random, ask)
+        easy = asked({1: 50, 2: 450, 3: 550, 4: 350, 6: 150, signature.k + 7: 50})
+        harder = dict.fromkeys((2, 3, 4, 6), _BATCH // 4)
+        self._batches[:0] = asked(harder), asked({1: _BATCH // 4, **harder}, edges=True), probes
+        return Clues(easy, shape, classes, lambda step: ask(nan_cases(signature, random, _BATCH // 2, step)))
 
     def _run_while_steady(self) -> Fit:
         self.progress(0, self.total)
@@ -107,7 +137,8 @@ class LiveLoop(Loop):
             self._batches += map(self._device.ask, self._stress())
             while True:
                 self.sift("stress")
-                if not self._separate() and not self.fitter.broaden() and self._validate():
+                refuted = self._challenge() if isinstance(self.fitter, TreeFitter) else self._separate()
+                if not refuted and not self.fitter.broaden() and self._validate():
                     break
             self.doubt()
             return self.fitted("suite")
@@ -118,19 +149,20 @@ class LiveLoop(Loop):
     def _probes(self) -> Cases:
         """The targeted vectors, and cases so sparse that each depends on only a few parameters."""
         signature, random = self.signature, self.random
-        return Cases.joined(
-            [
-                vectors.as_cases(vectors.targeted(signature)),
-                *(sparse_cases(signature, random, 400, terms) for terms in (1, 2, 3)),
-                piled_cases(signature, random, 100),
-                suites.suite_cases(signature, self.seed, _FITTING_START, 100),
-            ]
-        )
+        parts = [vectors.as_cases(vectors.targeted(signature))]
+        if not signature.scaling:
+            parts += [sparse_cases(signature, random, 400, terms) for terms in (1, 2, 3)]
+            parts.append(piled_cases(signature, random, 100))
+        return Cases.joined([*parts, suites.suite_cases(signature, self.seed, _FITTING_START, 100)])
 
     def _stress(self) -> Iterator[Cases]:
         signature, random = self.signature, self.random
+        suite = suites.suite_cases(signature, self.seed, _FITTING_START + _BATCH, _BATCH)
+        if signature.scaling:
+            yield suite
+            return
         yield Cases.joined([sparse_cases(signature, random, _BATCH // 2, terms) for terms in (2, 3)])
-        yield suites.suite_cases(signature, self.seed, _FITTING_START + _BATCH, _BATCH)
+        yield suite
         yield Cases.joined(
             [sparse_cases(signature, random, _BATCH // 2, 5), piled_cases(signature, random, _BATCH // 2)]
         )
@@ -140,8 +172,8 @@ class LiveLoop(Loop):
         """Ask about cases on which the survivors disagree, and say whether any was found."""
         rounds, fruitless = len(self.rounds), 0
         # A draw costs about as much as half a million suite cases, so a longer run can afford more.
-        while fruitless < min(2 + self.total // 10**6, 8):
-            cases = self._aimed()
+        while fruitless < min(2 + self.total // 10**6, 8) and isinstance(self.fitter, RuleFitter):
+            cases = self._aimed(self.fitter)
             predicted = Answered(cases, self.predicted(cases))
             disputed = self.against_rivals(predicted, self.fitter.rivals)
             if len(disputed):
@@ -149,22 +181,50 @@ class LiveLoop(Loop):
             fruitless = 0 if len(disputed) else fruitless + 1
         return len(self.rounds) > rounds
 
-    def _aimed(self) -> Cases:
+    def _aimed(self, fitter: RuleFitter) -> Cases:
         """Cases near those that refuted rules before, and cases whose terms lie at the rivals' widths."""
-        widths = {width for space, rows in self.fitter.rivals for width in space.widths(rows)}
-        levels = {level for space, rows in self.fitter.rivals for level in space.levels(rows)}
-        parents = self.fitter.pool.sharpest(128).cases
+        widths, levels = sorted(fitter.widths), sorted(fitter.levels)
+        parents = fitter.pool.sharpest(128).cases
         return Cases.joined(
             [
                 mutated(self.signature, self.random, parents, _BATCH // 2),
-                sparse_cases(self.signature, self.random, _BATCH // 2, 3, sorted(widths), sorted(levels)),
+                sparse_cases(self.signature, self.random, _BATCH // 2, 3, widths, levels),
             ]
         )
+
+    def _challenge(self) -> bool:
+        """Ask about cases aimed at a tree's own widths and step, and say whether any refuted it.
+
+        A tree has too many neighbours to list, so every such case is asked.
+        """
+        signature, random, unit = self.signature, self.random, self.fitter.unit
+        if unit == self._unrefuted:
+            return False
+        aim: dict[str, Any] = {"widths": sorted(self.fitter.widths), "step": unit.step}
+        for draw in range(min(2 + self.total // 100_000, 24)):
+            parts = [
+                term_cases(signature, random, _BATCH // 4, n, edges=x, **aim)
+                for n in (2, 3, 4, 7)
+                for x in (False, True)
+            ]
+            parts.append(mutated(signature, random, self.fitter.pool.sharpest(256).cases, _BATCH // 2))
+            batch = self._device.ask(Cases.joined(parts))
+            wrong = np.flatnonzero(self.differ(self.predicted(batch.cases), batch.d))
+            if len(wrong):
+                self._batches.append(
+                    batch.select(np.union1d(wrong, random.integers(len(batch.d), size=_BATCH)))
+                )
+                self.learn("separation", batch, wrong[:EXAMPLES])
+                return True
+            if not draw and self._unrefuted is None:
+                self._batches.append(batch)
+        self._unrefuted = unit
+        return False
 
     def _validate(self) -> bool:
         """Whether the model passes the requested count of suite cases. It learns from the first that fail."""
         journal, unit = self._device.journal, self.fitter.unit
-        stamp = digest(json.dumps([__version__, unit.to_dict(), self.nans_alike]).encode())
+        stamp = digest(json.dumps([__version__, unit.to_dict(), self.fitter.nans_alike]).encode())
         passed = 0
 
         def unchecked() -> Iterator[_Chunk]:

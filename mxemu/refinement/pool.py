@@ -4,10 +4,7 @@ import numpy as np
 
 from mxemu.formats import Array
 from mxemu.probes.cases import Signature
-from mxemu.refinement.space import Space
-from mxemu.refinement.trial import Answered, Trial
-
-_SCREEN = 48
+from mxemu.refinement.trial import Answered, Trial, Variants
 
 
 class Pool:
@@ -16,9 +13,7 @@ class Pool:
     def __init__(self, signature: Signature, answered: Answered) -> None:
         self.signature = signature
         self.trial = Trial(signature, answered)
-        self._order = self.trial.everything
-        self._passed: dict[bytes, int] = {}
-        """For each row that has fitted, how many cases there were."""
+        self.order = self.trial.everything
 
     @property
     def answered(self) -> Answered:
@@ -26,39 +21,35 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return len(self._order)
+        return len(self.order)
 
     @property
     def nan_words(self) -> list[int]:
-        """The NaN words among the answers, commonest first. A rule has only one."""
+        """The NaN words among the answers, commonest first."""
         d = self.answered.d
         words, counts = np.unique(d[self.signature.d_format.is_nan(d)], return_counts=True)
         return [int(word) for word in words[np.argsort(-counts, kind="stable")]]
 
     def add(self, answered: Answered) -> None:
-        old = self.size
+        old, work = self.size, self.trial.work
         self.trial = Trial(self.signature, Answered.joined([self.answered, answered]))
-        self._order = np.concatenate([self.trial.everything[old:], self._order])
+        self.trial.work = work
+        self.order = np.concatenate([self.trial.everything[old:], self.order])
 
     def sharpest(self, count: int) -> Answered:
-        return self.answered.select(self._order[:count])
+        return self.answered.select(self.order[:count])
 
-    def screen(self, space: Space, rows: Array, count: int = _SCREEN) -> Array:
-        """The rows that explain the sharpest cases. Any other row cannot fit."""
-        return rows[self._explains(space, rows, self._order[:count])]
+    def promote(self, picks: Array) -> None:
+        """Have these cases tried first."""
+        if len(picks):
+            later = np.ones(self.size, bool)
+            later[picks] = False
+            self.order = np.concatenate([picks, self.order[later[self.order]]])
 
-    def fitting(self, space: Space, rows: Array) -> Array:
-        """The rows that explain every case."""
-        checked = min((self._passed.get(row.tobytes(), 0) for row in rows), default=self.size)
-        rows = rows[self._explains(space, rows, self._order[self._order >= checked])]
-        self._passed.update((row.tobytes(), self.size) for row in rows)
-        return rows
-
-    def _explains(self, space: Space, rows: Array, picks: Array) -> Array:
-        by_model, by_case = self.trial.losses(space, rows, picks, limit=0)
-        if by_case.any():
-            decisive = np.zeros(self.size, bool)
-            decisive[picks] = by_case > 0
-            self._order = self._order[np.argsort(~decisive[self._order], kind="stable")]
+    def explains(self, variants: Variants, picks: Array | None = None) -> Array:
+        """For each tree, whether it gives the answers of these cases, or of all."""
+        picks = self.order if picks is None else picks
+        by_model, by_case = self.trial.losses(variants, picks, limit=0)
+        self.promote(picks[by_case > 0])
         explains: Array = by_model == 0
         return explains

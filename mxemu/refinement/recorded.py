@@ -1,16 +1,19 @@
 """The loop for results already captured, which can be read again but not added to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from mxemu.errors import InputError
+from mxemu.probes.cases import Signature
 from mxemu.probes.protocol import describe
+from mxemu.refinement.discovery.experiments import easiest
+from mxemu.refinement.discovery.fitter import Clues
+from mxemu.refinement.discovery.shape import recorded_shape
 from mxemu.refinement.journal import digest
 from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
 from mxemu.refinement.result import Counterexample, Fit
 from mxemu.refinement.shrink import keys, sparsest
-from mxemu.refinement.space import Space
 from mxemu.refinement.trial import Answered
 from mxemu.results.captures.stored import Captures
 
@@ -18,11 +21,14 @@ from mxemu.results.captures.stored import Captures
 _POOL_FACTORS = 1 << 14
 _BATCH_FACTORS = 1 << 19
 _SUSPECTS = 1024
+_EASY = 1500
 
 
 class RecordedLoop(Loop):
-    def __init__(self, spaces: Sequence[Space], seed: int, progress: Progress, captures: Captures) -> None:
-        super().__init__(spaces, seed, progress)
+    def __init__(
+        self, captures: Captures, signature: Signature, seed: int, progress: Progress, named_rules: bool
+    ) -> None:
+        super().__init__(signature, seed, progress, named_rules)
         self._captures = captures
         self.total, answers = 0, b""
         for batch in self._read():
@@ -40,7 +46,7 @@ class RecordedLoop(Loop):
 
     def run(self) -> Fit:
         try:
-            self.begin("captures", self._sample())
+            self.begin("captures", self._sample(_POOL_FACTORS))
             self.sift("captures")
             while self.fitter.broaden():
                 self.sift("captures")
@@ -61,14 +67,24 @@ class RecordedLoop(Loop):
     def doubt(self) -> None:
         """Nothing can be asked again. `_failure` looks for inputs that were recorded twice."""
 
+    def clues(self, probes: Answered) -> Clues:
+        """A capture opens with its vectors, among which are the structural questions."""
+        first, sample = next(self._read()), self._sample(_BATCH_FACTORS)
+        easy = sample.select(easiest(self.signature, sample.cases, _EASY))
+        vectors = first.select(self.random.permutation(len(first.d))[: _EASY // 4])
+        nans = sample.select(np.flatnonzero(self.signature.d_format.is_nan(sample.d))[: 4 * _EASY])
+        return Clues(
+            Answered.joined([easy, vectors]), recorded_shape(self.signature, first), (), lambda _: nans
+        )
+
     def _read(self) -> Iterator[Answered]:
         size = max(_BATCH_FACTORS // self.signature.k, 1)
         for signature, cases, d in self._captures.batches():
             for start in range(0, len(d) if signature == self.signature else 0, size):
                 yield Answered(cases, d).select(slice(start, start + size))
 
-    def _sample(self) -> Answered:
-        share = max(_POOL_FACTORS // self.signature.k, 64) / self.total
+    def _sample(self, factors: int) -> Answered:
+        share = max(factors // self.signature.k, 64) / self.total
         return Answered.joined(
             [batch.select(self.random.random(len(batch.d)) < share) for batch in self._read()]
         )

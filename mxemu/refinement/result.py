@@ -8,6 +8,9 @@ import numpy as np
 
 from mxemu.formats import Array, Format
 from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.protocol import describe
+from mxemu.probes.vectors import Reading, unit_features
+from mxemu.refinement.text import ORIGINS, open_lines, tree_lines, wrapped
 from mxemu.units.record import Unit
 
 Status = Literal["fit", "no_model", "flaky"]
@@ -18,7 +21,7 @@ class Round(NamedTuple):
     """One turn of the loop: answers were checked, and the search took in the telling ones."""
 
     source: str
-    """probes, stress, separation, shrinking, suite or captures."""
+    """probes, discovery, stress, separation, shrinking, suite or captures."""
     cases: int
     mismatches: int
     """How many of the cases the round's first model got wrong."""
@@ -41,21 +44,31 @@ class Counterexample:
     """What the device returned: one value, or several that differ if it is flaky."""
     expected: Any
     """What the nearest model returns; None for a flaky device."""
+    scale_a: Array | None = None
+    scale_b: Array | None = None
 
     @classmethod
     def of(
         cls, signature: Signature, case: Cases, answers: Sequence[int], expected: int | None = None
     ) -> Self:
         """From the words of one case."""
-        a, b, _, c, d, _ = signature
+        a, b, _, c, d, scaling = signature
+        scales = [_values(words, scaling.format) for words in case[3:]] if scaling else []
         model = None if expected is None else _values(expected, d)
-        return cls(_values(case.a, a), _values(case.b, b), _values(case.c, c), _values(answers, d), model)
+        return cls(
+            _values(case.a, a), _values(case.b, b), _values(case.c, c), _values(answers, d), model, *scales
+        )
 
     def to_dict(self, signature: Signature) -> dict[str, Any]:
+        scaling = signature.scaling
+        scales = {
+            name: _hex(getattr(self, name), scaling.format) for name in ("scale_a", "scale_b") if scaling
+        }
         return {
             "a": _hex(self.a, signature.a_format),
             "b": _hex(self.b, signature.b_format),
             "c": _hex(self.c, signature.c_format)[0],
+            **scales,
             "answers": _hex(self.answers, signature.d_format),
             "expected": None if self.expected is None else _hex(self.expected, signature.d_format)[0],
         }
@@ -79,9 +92,9 @@ class AnyNan(Collection[int]):
         return 2 * ((1 << self.format.fraction_bits) - 1)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Fit:
-    """The outcome of `refine`. docs/refining.md describes each field."""
+    """The outcome of `refine`. Its `str` is a short report, and docs/refining.md describes each field."""
 
     status: Status
     signature: Signature
@@ -93,10 +106,39 @@ class Fit:
     cases: int
     mismatches: int
     rounds: tuple[Round, ...]
-    survivors: Mapping[str, Ranges] = field(default_factory=dict, repr=False)
-    """For each family that fits, the surviving values of each field. Without a `unit`, there are
-    survivors only if the device differs from them in nothing but its several NaN words."""
+    survivors: Mapping[str, Ranges] = field(default_factory=dict)
+    """For each family that fits, the surviving values of each field. A tree lists only its open fields.
+    Without a `unit`, there are survivors only if the device differs from them in nothing but NaN words."""
     counterexamples: tuple[Counterexample, ...] = ()
+
+    def __repr__(self) -> str:
+        return (
+            f"<Fit: {self.status}, {describe(self.signature)}, {self.mismatches:,} of {self.cases:,} missed>"
+        )
+
+    def __str__(self) -> str:
+        lines = [wrapped(f"{self.status}: {self._verdict()}")]
+        if model := self.unit or self.nearest:
+            lines += ["", *tree_lines(model), ""]
+        return "\n".join([*lines, *open_lines(self.undetermined), ORIGINS[self.origin]])
+
+    def _verdict(self) -> str:
+        share, asked = f"{self.mismatches:,} of {self.cases:,} cases", describe(self.signature)
+        if self.unit:
+            kind = "captured results" if self.rounds[-1].source == "captures" else "fresh cases"
+            family = self.unit.rule.family
+            model = "this tree" if family == "tree" else f"this {family} rule"
+            return f"all {self.cases:,} {kind} of {asked} are consistent with {model}."
+        if self.status == "flaky":
+            return f"the same inputs got different answers, in {share} of {asked}."
+        if self.survivors:
+            return f"no list of NaN words was found for {asked}. This tree gives all the other bits."
+        return f"nothing found gives the bits of {asked}. This tree came nearest, and misses {share}."
+
+    @property
+    def features(self) -> dict[str, Reading]:
+        """The feature table of `unit`, from its datapath; empty without one."""
+        return unit_features(self.unit) if self.unit else {}
 
     @property
     def undetermined(self) -> dict[str, Collection[Any]]:
@@ -134,7 +176,13 @@ class Fit:
 
 
 def signature_dict(signature: Signature) -> dict[str, Any]:
-    return {**{name: getattr(signature, f"{name}_format").name for name in "abcd"}, "k": signature.k}
+    formats = {name: getattr(signature, f"{name}_format").name for name in "abcd"}
+    scale, block = signature.scaling or (None, 0)
+    return {
+        **formats,
+        "k": signature.k,
+        **({"scaling": {"format": scale.name, "block": block}} if scale else {}),
+    }
 
 
 def compact(values: Sequence[Any]) -> Sequence[Any]:
@@ -158,7 +206,7 @@ def _listed(ranges: Ranges) -> dict[str, Any]:
             return {"min": values[0], "max": values[-1]}
         if name == "nan":
             return "any" if isinstance(values, AnyNan) else [hex(word) for word in values]
-        return [list(value) if name == "flush" else value for value in values]
+        return [list(x) if name == "flush" else x.name if isinstance(x, Format) else x for x in values]
 
     return {name: as_json(name, values) for name, values in ranges.items()}
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from mxemu.formats import Array, Format
 from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.suites import columns
 
 _MOST_BLOCKS = 64
 
@@ -37,17 +38,18 @@ def keys(cases: Cases) -> list[bytes]:
 
 
 def _variants(signature: Signature, line: Array) -> Iterator[Array]:
-    """Simpler forms of a line, which holds a's words, b's and c."""
+    """Simpler forms of a line, which holds a's words, b's, c and any scales. Scales stay."""
     k = signature.k
-    live = np.flatnonzero(line[:k] | line[k:-1])
+    live = np.flatnonzero(line[:k] | line[k : 2 * k])
     size = -(-len(live) // _MOST_BLOCKS)
     while 0 < size <= len(live):
         for start in range(0, len(live), size):
             block = live[start : start + size]
             yield _changed(line, [*block, *(block + k)], 0)
         size *= 2
-    formats = _formats(signature)
-    for index in np.flatnonzero(line) if len(live) <= _MOST_BLOCKS else np.flatnonzero(line[-1:]) + 2 * k:
+    formats = signature.a_format, signature.b_format, signature.c_format
+    first = 0 if len(live) <= _MOST_BLOCKS else 2 * k
+    for index in first + np.flatnonzero(line[first : 2 * k + 1]):
         for word in _simpler_words(int(line[index]), formats[index // k]):
             yield _changed(line, [int(index)], word)
 
@@ -79,15 +81,12 @@ def _simplest_first(lines: Array) -> Array:
     return ordered
 
 
-def _formats(signature: Signature) -> tuple[Format, Format, Format]:
-    return signature.a_format, signature.b_format, signature.c_format
-
-
 def _as_lines(cases: Cases) -> Array:
-    return np.column_stack([words.astype(np.uint64) for words in (cases.a, cases.b, cases.c)])
+    return np.column_stack([words.astype(np.uint64) for words in cases if words is not None])
 
 
 def _as_cases(signature: Signature, lines: Array) -> Cases:
-    parts = lines[:, : signature.k], lines[:, signature.k : -1], lines[:, -1]
-    a, b, c = (part.astype(fmt.word_dtype) for part, fmt in zip(parts, _formats(signature), strict=True))
-    return Cases(a, b, c)
+    formats, widths = zip(*columns(signature), strict=True)
+    parts = np.split(lines, np.cumsum(widths)[:-1], axis=1)
+    a, b, c, *scales = (part.astype(fmt.word_dtype) for part, fmt in zip(parts, formats, strict=True))
+    return Cases(a, b, c[:, 0], *scales)

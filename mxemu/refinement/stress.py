@@ -27,29 +27,29 @@ def sparse_cases(
     shape = (count, terms)
     anchor = _anchors(signature, random, count, levels)
     exponents = anchor[:, None] - _gaps(random, shape, widths) * (np.arange(terms) > 0)
-    a, b = _factors(signature, random, exponents)
+    a, b = factors_of(signature, random, exponents)
     if terms > 1:
         # A product that cancels the first leaves its exponent, and lets the small terms show.
         cancel = random.random(count) < 0.35
-        a[cancel, 1], b[cancel, 1] = _negated(a[cancel, 0], a_format), b[cancel, 0]
+        a[cancel, 1], b[cancel, 1] = negated(a[cancel, 0], a_format), b[cancel, 0]
     unused = np.arange(terms) >= random.integers(1, terms + 2, (count, 1))
     unused[random.random(count) < 0.03] = True
     a[unused] = b[unused] = 0
 
     c_exponent = anchor + _gaps(random, (count,), widths) * random.choice((-1, 1), count)
-    c = _words(c_format, random, c_exponent)
+    c = words_in(c_format, random, c_exponent)
     kind = random.random(count)
     c = np.where(kind < 0.25, _opposite_sums(signature, random, a, b), c)
     c[kind > 0.75] = 0
-    c = _sprinkled(c, c_format, random, 0.05)
+    c = sprinkled(c, c_format, random, 0.05)
 
     cases = Cases(np.zeros((count, k), a.dtype), np.zeros((count, k), b.dtype), c)
-    cases.a[random.random(count) < 0.05] = _negated(np.zeros(1, a.dtype), a_format)
+    cases.a[random.random(count) < 0.05] = negated(np.zeros(1, a.dtype), a_format)
     places = np.arange(count)[:, None], _positions(random, shape, k)
     used = ~unused
     for words, chosen, fmt in ((cases.a, a, a_format), (cases.b, b, b_format)):
         rows, columns = np.broadcast_arrays(*places)
-        words[rows[used], columns[used]] = _sprinkled(chosen, fmt, random, 0.01)[used]
+        words[rows[used], columns[used]] = sprinkled(chosen, fmt, random, 0.01)[used]
     return cases
 
 
@@ -58,7 +58,7 @@ def piled_cases(signature: Signature, random: Generator, count: int) -> Cases:
     k = signature.k
     cases = sparse_cases(signature, random, count, 2)
     exponents = _anchors(signature, random, count)
-    a, b = _factors(signature, random, exponents[:, None])
+    a, b = factors_of(signature, random, exponents[:, None])
     full = random.random((count, 1)) < 0.5
     a, b = (
         np.where(full, _with_full_fraction(words, fmt), words)
@@ -68,7 +68,7 @@ def piled_cases(signature: Signature, random: Generator, count: int) -> Cases:
     piled = (ends[0] <= np.arange(k)) & (np.arange(k) <= ends[1])
     alone = random.random(count) < 0.5
     cases.a[alone] = 0
-    c = np.where(alone, _words(signature.c_format, random, exponents), cases.c)
+    c = np.where(alone, words_in(signature.c_format, random, exponents), cases.c)
     return Cases(np.where(piled, a, cases.a), np.where(piled, b, cases.b), c)
 
 
@@ -77,7 +77,7 @@ def vanishing_cases(signature: Signature, random: Generator) -> Cases:
     a_format, b_format, k, c_format, d_format, _ = signature
     exponents = np.repeat(d_format.emin - np.arange(2 * _WIDEST_GAP), _DRAWS_PER_BINADE)
     a, b = (np.zeros((len(exponents), k), fmt.word_dtype) for fmt in (a_format, b_format))
-    a[:, -1], b[:, -1] = _factors(signature, random, exponents)
+    a[:, -1], b[:, -1] = factors_of(signature, random, exponents)
     return Cases(a, b, np.zeros(len(exponents), c_format.word_dtype))
 
 
@@ -99,7 +99,7 @@ def mutated(signature: Signature, random: Generator, parents: Cases, count: int)
 
 def _rescaled(signature: Signature, cases: Cases, shifts: Array) -> Cases:
     a = _scaled(cases.a, signature.a_format, shifts[:, None])
-    return Cases(a, cases.b, _scaled(cases.c, signature.c_format, shifts))
+    return cases._replace(a=a, c=_scaled(cases.c, signature.c_format, shifts))
 
 
 def _scaled(words: Array, fmt: Format, shifts: Array) -> Array:
@@ -115,7 +115,7 @@ def _nudged(words: Array, fmt: Format, random: Generator) -> Array:
     bit = np.left_shift(1, random.integers(fmt.fraction_bits, size=words.shape))
     flipped = np.minimum(fmt.magnitude(words).astype(np.int64) ^ bit, fmt.largest_magnitude)
     choices = [
-        _negated(words, fmt),
+        negated(words, fmt),
         _packed(fmt, words & fmt.sign_mask > 0, flipped),
         _scaled(words, fmt, random.choice((-3, -2, -1, -1, 1, 1, 2, 3), words.shape)),
     ]
@@ -153,7 +153,7 @@ def _gaps(random: Generator, shape: tuple[int, ...], widths: Sequence[int]) -> A
     return gaps
 
 
-def _factors(signature: Signature, random: Generator, exponents: Array) -> tuple[Array, Array]:
+def factors_of(signature: Signature, random: Generator, exponents: Array) -> tuple[Array, Array]:
     """Words of a and b whose products have these exponents, as far as the formats reach."""
     a, b = signature.a_format, signature.b_format
     a_lowest, b_lowest = a.emin - a.fraction_bits, b.emin - b.fraction_bits
@@ -164,10 +164,10 @@ def _factors(signature: Signature, random: Generator, exponents: Array) -> tuple
     split = np.choose(
         random.choice(4, low.shape, p=(0.45, 0.45, 0.05, 0.05)), [anywhere, balanced, low, high]
     )
-    return _words(a, random, split), _words(b, random, exponents - split)
+    return words_in(a, random, split), words_in(b, random, exponents - split)
 
 
-def _words(fmt: Format, random: Generator, exponents: Array) -> Array:
+def words_in(fmt: Format, random: Generator, exponents: Array) -> Array:
     """Values of either sign in these binades, with fractions that favour ties and carries."""
     shape, one = exponents.shape, 1 << fmt.fraction_bits
     bit = np.left_shift(1, random.integers(fmt.fraction_bits, size=shape))
@@ -182,10 +182,10 @@ def _words(fmt: Format, random: Generator, exponents: Array) -> Array:
 
 def _packed(fmt: Format, negative: Array, magnitude: Array) -> Array:
     words = magnitude.astype(fmt.word_dtype) << fmt.padding_bits
-    return np.where(negative, _negated(words, fmt), words)
+    return np.where(negative, negated(words, fmt), words)
 
 
-def _negated(words: Array, fmt: Format) -> Array:
+def negated(words: Array, fmt: Format) -> Array:
     flipped = words ^ fmt.sign_mask
     return np.where(fmt.is_nan(flipped), words, flipped)
 
@@ -208,12 +208,12 @@ def _opposite_sums(signature: Signature, random: Generator, a: Array, b: Array) 
     return _packed(fmt, words & fmt.sign_mask > 0, np.clip(magnitude, 0, fmt.largest_magnitude))
 
 
-def _sprinkled(words: Array, fmt: Format, random: Generator, share: float) -> Array:
+def sprinkled(words: Array, fmt: Format, random: Generator, share: float) -> Array:
     """Some words replaced by zeros, subnormals, the largest value, Inf and NaN."""
     edges = [0, 0, 1, (1 << fmt.fraction_bits) - 1, 1 << (fmt.fraction_bits - 1), fmt.largest_magnitude]
     specials = [word for word in (fmt.inf_word, fmt.nan_word) if word is not None]
     listed = np.array([*(edge << fmt.padding_bits for edge in edges), *specials], fmt.word_dtype)
-    listed = np.concatenate([listed, _negated(listed, fmt)])
+    listed = np.concatenate([listed, negated(listed, fmt)])
     return np.where(random.random(words.shape) < share, random.choice(listed, words.shape), words)
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import mxemu
 from mxemu.probes import suites
-from mxemu.refinement.space import SEARCHED
-from mxemu.units.rules import FAMILIES
+from mxemu.refinement.named.space import SEARCHED
+from mxemu.rules.named import FAMILIES
 from tests.refinement.devices import FMA, VOLTA, Counting, fma, words
 from tools import refine_campaign as campaign
 

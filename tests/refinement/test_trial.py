@@ -5,7 +5,7 @@ import pytest
 
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.refinement.space import Space
+from mxemu.refinement.named.space import Space
 from mxemu.refinement.stress import sparse_cases
 from mxemu.refinement.trial import Answered, Trial
 from tools.refine_campaign import made_up
@@ -24,8 +24,8 @@ def test_a_row_is_wrong_exactly_where_its_unit_is(first):
         space = Space(hidden.rule.family, signature)
         own = space.row_with({**space.values_of(space.row_like(hidden.rule)), "step": hidden.step})
         trial, is_nan = Trial(signature, Answered(cases, d)), signature.d_format.is_nan
-        assert trial.losses(space, own).by_model == 0, seed
+        assert space.losses(trial, own).by_model == 0, seed
         for row in random.permutation(space.neighbours(own))[:3]:
             found = emulate(space.unit(row, hidden.nan), cases, path="general")
             wrong = (found != d) & ~(is_nan(found) & is_nan(d))
-            assert ((trial.losses(space, row).by_case > 0) == wrong).all(), seed
+            assert ((space.losses(trial, row).by_case > 0) == wrong).all(), seed

@@ -1,30 +1,32 @@
 """The rules of one family as rows of integers, so that thousands can be made and tried at once.
 
-A row is the general kernel's record of a rule, followed by the two columns in `EXTRA_COLUMNS`.
+A row holds, for each parameter, the position of its value on that parameter's axis.
 """
 
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cache, cached_property, lru_cache
 from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.errors import InputError
-from mxemu.formats import Array
-from mxemu.kernels.old_parameters import parameters
+from mxemu.formats import FP32, FP64, Array
+from mxemu.kernels.general.table import encode
 from mxemu.probes.cases import Signature
-from mxemu.units.record import Shape, Unit
-from mxemu.units.rules import CAST_ROUNDINGS, FAMILIES, FLUSH_SITES, MAX_STEP, Rule
+from mxemu.refinement.named.tables import Tables
+from mxemu.refinement.trial import NO_LIMIT, Losses, Trial, Variants, unit_of
+from mxemu.rules.datapath import MAX_STEP
+from mxemu.rules.named import FAMILIES
+from mxemu.rules.record import FLUSH_SITES, Rule
+from mxemu.units.record import Unit
 
 SEARCHED = ("fma", "exact", "pairwise", "fused", "lowered", "late-add")
-"""The unscaled families, simplest first. Where several fit, the first is chosen."""
-
-EXTRA_COLUMNS = ("group_run", "padded")
-"""`padded` is 1 for an instruction longer than the cases, which runs one more step on zeros."""
+"""The families whose every value is searched, simplest first. Where several fit, the first is chosen."""
 
 _CUTS = ("align_bits", "group_bits", "sum_bits", "c_bits", "normalised_bits", "result_bits", "c_cutoff")
 _ORDERED = (*_CUTS, "carry_bits", "exponent_floor")
-_COLUMN_OF = {"overflow": "saturate", "order": "serial"}
+# These decide a tree's shape. `padded` is for an instruction longer than the cases.
+_SHAPING = ("step", "groups", "group_run", "order", "padded")
 
 
 class Axis(NamedTuple):
@@ -33,9 +35,19 @@ class Axis(NamedTuple):
     name: str
     column: int
     values: tuple[Any, ...]
-    codes: Array
     ordered: bool
-    code_of: dict[Any, int]
+    position_of: dict[Any, int]
+
+
+@lru_cache(maxsize=8)
+def spaces_for(signature: Signature) -> tuple["Space", ...]:
+    """The families that chips use with such formats. None takes block scales."""
+    a, b, *_, scaling = signature
+    families = SEARCHED[:1] if {a, b} & {FP32, FP64} else SEARCHED
+    narrow = max(a.bits, b.bits) <= 8
+    return (
+        () if scaling else tuple(Space(name, signature) for name in families if narrow or name != "lowered")
+    )
 
 
 class Space:
@@ -49,47 +61,42 @@ class Space:
         self.family = family
         self.signature = signature
         self.rule_type = FAMILIES[family]
-        plain = self._plain_rule()
-        self.kernel = parameters(_unit(signature, plain))
-        self.columns = (*self.kernel.rule.dtype.names, *EXTRA_COLUMNS)
-        self.axes = {axis.name: axis for axis in self._axes(plain)}
-        self._axis_columns = np.array([axis.column for axis in self.axes.values()])
-        # A floor's code is negative, and counts from the end of its line.
-        longest = max(np.abs(axis.codes).max() for axis in self.axes.values()) + 1
-        self._position_of = np.zeros((len(self.axes), longest), np.int64)
-        for line, axis in zip(self._position_of, self.axes.values(), strict=True):
-            line[axis.codes] = np.arange(len(axis.codes))
-        self._blank = np.array([*self.kernel.rule.item(), 1, 0], np.int64)
-        # The kernel may skip its checks of each product only for a rule known to need none.
-        self._blank[self.columns.index("checks_products")] = family != "pairwise"
-        self.plain = self._with(self._blank, {**_spread(plain), "padded": False})
+        plain = {**_spread(self._plain_rule()), "padded": False}
+        self.axes = {name: self._axis(name, column) for column, name in enumerate(plain)}
+        self.plain = self._with(np.zeros(len(plain), np.int64), plain)
         """The family's rule that loses the fewest bits."""
-
-    @classmethod
-    def all_for(cls, signature: Signature) -> list["Space"]:
-        """The families that take these formats. Where none does, the error says why."""
-        spaces = [cls(SEARCHED[0], signature)]
-        for family in SEARCHED[1:]:
-            try:
-                spaces.append(cls(family, signature))
-            except InputError:
-                continue
-        return spaces
-
-    def positions(self, rows: Array) -> Array:
-        """[..., axis]: the index of each row's value along each axis."""
-        found: Array = self._position_of[np.arange(len(self.axes)), rows[..., self._axis_columns]]
-        return found
+        self._shaping = [axis.column for name, axis in self.axes.items() if name in _SHAPING]
+        free = np.array([axis.column for name, axis in self.axes.items() if name not in _SHAPING])
+        base = self.plain.copy()
+        base[free] = 0
+        # A late-add tree leaves out a merge that is at least as wide as its one group.
+        base = self._with(base, {"align_bits": 32})
+        self._tables = Tables(self._encoded, base, [axis.values for axis in self.axes.values()], free)
 
     def values_of(self, row: Array) -> dict[str, Any]:
-        positions = zip(self.axes.values(), self.positions(row).tolist(), strict=True)
-        return {axis.name: axis.values[position] for axis, position in positions}
+        return {axis.name: axis.values[at] for axis, at in zip(self.axes.values(), row.tolist(), strict=True)}
 
     def unit(self, row: Array, nan: int) -> Unit:
-        values = self.values_of(row)
-        flush = tuple(site for site in FLUSH_SITES if values.pop(f"flush_{site}"))
-        padded = values.pop("padded")
-        return _unit(self.signature, self.rule_type(**values, flush=flush, nan=nan), padded)
+        return unit_of(self.signature, self._rule(row, nan), padded=self.values_of(row)["padded"])
+
+    def variants(self, rows: Array) -> Iterator[tuple[Array, Variants]]:
+        """The rows in sets of one shape: the indices of each set, and its trees."""
+        if "groups" in self.axes:
+            rows = rows.copy()
+            columns = [self.axes[name].column for name in _SHAPING[:3]]
+            rows[:, columns[1:]] = _plainest_groupings()[tuple(rows[:, columns].T)]
+        shapes = rows[:, self._shaping] @ (2 * MAX_STEP) ** np.arange(len(self._shaping))
+        for same, variants in self._tables.variants(rows, shapes):
+            yield same, variants._replace(padded=bool(rows[same[0], -1]))
+
+    def losses(self, trial: Trial, rows: Array, picks: Array | None = None, limit: int = NO_LIMIT) -> Losses:
+        """Run each row on the picked cases in turn, until its loss passes the limit."""
+        rows, picks = np.atleast_2d(rows), trial.everything if picks is None else picks
+        result = Losses(np.zeros(len(rows), np.int64), np.zeros(len(picks), np.int64))
+        for same, variants in self.variants(rows):
+            result.by_model[same], by_case = trial.losses(variants, picks, limit)
+            result.by_case[:] += by_case
+        return result
 
     def row_like(self, rule: Rule) -> Array:
         return self.row_with({**_spread(rule), "step": min(rule.step, self.signature.k)})
@@ -100,8 +107,7 @@ class Space:
 
     def widths(self, rows: Array) -> set[int]:
         """The bit counts at which these rules cut."""
-        columns = [axis.column for name, axis in self.axes.items() if name in _CUTS]
-        return set(rows[:, columns].ravel().tolist())
+        return {value or 0 for row in rows for name, value in self.values_of(row).items() if name in _CUTS}
 
     def levels(self, rows: Array) -> set[int]:
         """The exponents at which these rules lose a lone product: a floor, or a width below one."""
@@ -115,32 +121,38 @@ class Space:
 
     def neighbours(self, row: Array) -> Array:
         """Every change of one parameter, and the changes of several that belong together."""
-        columns, codes = self._single_moves
-        singles = np.tile(row, (len(codes), 1))
-        singles[np.arange(len(codes)), columns] = codes
+        columns, positions = self._single_moves
+        singles = np.tile(row, (len(positions), 1))
+        singles[np.arange(len(positions)), columns] = positions
         rows = np.concatenate([singles, self._regroupings(row), self._joint_moves(row)])
         changed: Array = rows[(rows != row).any(axis=1)]
         return changed
 
-    def disguises(self, row: Array) -> Array:
+    def regrouped_moves(self, row: Array) -> Array:
         """Each regrouping with each joint move: a cut of every product is also a cut of groups of one."""
         groupings = self._regroupings(row)
         rows = np.tile(self._joint_moves(row), (len(groupings), 1, 1))
-        columns = [self.columns.index(name) for name in ("groups", "group_run")]
+        columns = [self.axes[name].column for name in ("groups", "group_run") if name in self.axes]
         rows[:, :, columns] = groupings[:, None, columns]
         return rows.reshape(-1, len(row))
 
     @cached_property
     def _single_moves(self) -> tuple[Array, Array]:
         axes = self.axes.values()
-        columns = np.concatenate([np.full(len(axis.codes), axis.column) for axis in axes])
-        return columns, np.concatenate([axis.codes for axis in axes])
+        columns = np.concatenate([np.full(len(axis.values), axis.column) for axis in axes])
+        return columns, np.concatenate([np.arange(len(axis.values)) for axis in axes])
 
     def _regroupings(self, row: Array) -> Array:
         if "groups" not in self.axes:
             return np.empty((0, len(row)), np.int64)
         groups, run = self.axes["groups"], self.axes["group_run"]
-        pairs = np.array(list(product(groups.codes, run.codes[: row[self.axes["step"].column]])))
+        pairs = np.array(
+            list(
+                product(
+                    range(len(groups.values)), range(len(run.values))[: row[self.axes["step"].column] + 1]
+                )
+            )
+        )
         rows = np.tile(row, (len(pairs), 1))
         rows[:, [groups.column, run.column]] = pairs
         return rows
@@ -172,10 +184,10 @@ class Space:
         changed = row.copy()
         for name, value in changes.items():
             if axis := self.axes.get(name):
-                if value not in axis.code_of:
+                if value not in axis.position_of:
                     numbers = [known for known in axis.values if known is not None]
                     value = numbers[0] if value is not None and value < numbers[0] else numbers[-1]
-                changed[axis.column] = axis.code_of[value]
+                changed[axis.column] = axis.position_of[value]
         return changed
 
     def _plain_rule(self) -> Rule:
@@ -191,14 +203,19 @@ class Space:
         }
         return self.rule_type(**{name: value for name, value in plain.items() if name in names})
 
-    def _axes(self, plain: Rule) -> list[Axis]:
-        axes = []
-        for name in [*_spread(plain), "padded"]:
-            values = self._values(name)
-            code_of = {value: _code(value) for value in values}
-            column = self.columns.index(_COLUMN_OF.get(name, name))
-            axes.append(Axis(name, column, values, np.array([*code_of.values()]), name in _ORDERED, code_of))
-        return axes
+    def _rule(self, row: Array, nan: int | None) -> Rule:
+        values = self.values_of(row)
+        del values["padded"]
+        values["flush"] = tuple(site for site in FLUSH_SITES if values.pop(f"flush_{site}"))
+        return self.rule_type(**values | {"nan": nan})
+
+    def _encoded(self, row: Array) -> Array:
+        result = self.signature.d_format
+        return encode(self._rule(row, result.nan_word).datapath(result))
+
+    def _axis(self, name: str, column: int) -> Axis:
+        values = self._values(name)
+        return Axis(name, column, values, name in _ORDERED, {value: at for at, value in enumerate(values)})
 
     def _values(self, name: str) -> tuple[Any, ...]:
         if name == "padded" or name.startswith("flush_"):
@@ -221,26 +238,14 @@ class Space:
 def _spread(rule: Rule) -> dict[str, Any]:
     """A rule's searched parameters, with one switch for each site of a flush."""
     values = {name: value for name, value in rule.parameters().items() if name not in ("flush", "nan")}
-    return {**values, **{f"flush_{site}": site in rule.flush for site in FLUSH_SITES}}
+    return {**values, **{f"flush_{site}": site in rule.parameters()["flush"] for site in FLUSH_SITES}}
 
 
-def _code(value: Any) -> int:
-    if isinstance(value, str):
-        return (
-            CAST_ROUNDINGS.index(value) if value in CAST_ROUNDINGS else int(value in ("saturate", "serial"))
-        )
-    return int(value or 0)
-
-
-def _unit(signature: Signature, rule: Rule, padded: bool = False) -> Unit:
-    steps = -(-signature.k // rule.step) + padded
-    return Unit(
-        arch="refined",
-        instruction="dot",
-        a_format=signature.a_format,
-        b_format=signature.b_format,
-        c_format=signature.c_format,
-        d_format=signature.d_format,
-        shape=Shape(1, 1, steps * rule.step),
-        rule=rule,
-    )
+@cache
+def _plainest_groupings() -> Array:
+    """[step, groups, run] as positions: the first positions of groups and run that make the same groups."""
+    plainest = np.zeros((MAX_STEP, 4, 32, 2), np.int64)
+    for step, groups, run in np.ndindex(plainest.shape[:3]):
+        if groups and run < step:
+            plainest[step, groups, run] = min(groups, step // (run + 1)), run
+    return plainest

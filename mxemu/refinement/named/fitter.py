@@ -1,20 +1,18 @@
 """Keeps, for every family, the rules that explain the pool as it grows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from mxemu.formats import Array
-from mxemu.probes.cases import Signature
+from mxemu.refinement.known import known_units
+from mxemu.refinement.named.search import Climber
+from mxemu.refinement.named.space import Space
+from mxemu.refinement.named.survivors import Survivors
 from mxemu.refinement.pool import Pool
-from mxemu.refinement.search import Climber
-from mxemu.refinement.space import Space
-from mxemu.refinement.survivors import Survivors
-from mxemu.units.architectures import ARCHITECTURES
+from mxemu.refinement.result import AnyNan, Ranges, compact
 from mxemu.units.record import Unit
-from mxemu.units.rules import Rule
 
 # Kicks that one search may spend, and that a family gets once another has been found to fit.
 _KICKS = 30
@@ -23,15 +21,20 @@ _KICKS_FOR_ANOTHER = 6
 _CLOSE = 0.03
 
 
-class Fitter:
+class RuleFitter:
     def __init__(self, spaces: Sequence[Space], pool: Pool, random: Generator) -> None:
         self.pool = pool
         self.survivors: dict[str, Survivors] = {}
-        self.rivals: list[tuple[Space, Array]] = []
-        """For each surviving family, the rows at the ends of its ranges."""
+        self.rivals: list[Unit] = []
+        """For each surviving family, the rules at the ends of its ranges."""
+        self.widths: set[int] = set()
+        self.levels: set[int] = set()
+        """Where the rivals cut, and the exponents at which they lose a lone product."""
         self._random = random
         self._climbers = {space.family: Climber(space, pool, random) for space in spaces}
-        self._known = _catalogued_rules(pool.signature)
+        known = known_units(pool.signature)
+        self._known = list(dict.fromkeys(x.rule for x in known if x.rule.family in self._climbers))
+        self._usual_nan = known[0].datapath.nan if known else pool.signature.d_format.nan_word or 0
         self._given_up: set[str] = set()
         self._broadened_at = 0
         self._leader = spaces[0].family, spaces[0].plain
@@ -74,9 +77,20 @@ class Fitter:
             self._take_stock()
         return changed
 
-    def ranges(self) -> dict[str, dict[str, Sequence[Any]]]:
+    @property
+    def nans_alike(self) -> bool:
+        """These rules have one NaN word."""
+        return len(self.pool.nan_words) > 1
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        return tuple(family for family in self._climbers if family in self.survivors)
+
+    def ranges(self) -> dict[str, Ranges]:
+        nan = tuple(self.pool.nan_words) or AnyNan(self.pool.signature.d_format)
         return {
-            family: self.survivors[family].ranges() for family in self._climbers if family in self.survivors
+            family: {**{name: compact(x) for name, x in self.survivors[family].ranges().items()}, "nan": nan}
+            for family in self.families
         }
 
     def _search(self) -> None:
@@ -124,11 +138,14 @@ class Fitter:
 
     def _take_stock(self) -> None:
         self._choose()
-        self.rivals = [(survivors.space, survivors.rivals()) for survivors in self.survivors.values()]
+        ends = [(survivors.space, survivors.rivals()) for survivors in self.survivors.values()]
+        self.rivals = [space.unit(row, self._usual_nan) for space, rows in ends for row in rows]
+        self.widths = {width for space, rows in ends for width in space.widths(rows)}
+        self.levels = {level for space, rows in ends for level in space.levels(rows)}
 
     def _choose(self) -> None:
         """Prefer a catalogued rule; then the simplest family's rule that loses the fewest bits."""
-        fitting = [self.survivors[family] for family in self._climbers if family in self.survivors]
+        fitting = [self.survivors[family] for family in self.families]
         if not fitting:
             nearest = self._ranked()[0]
             self._leader = nearest.space.family, nearest.best.row
@@ -136,7 +153,7 @@ class Fitter:
         for rule in self._known:
             if survivors := self.survivors.get(rule.family):
                 row = survivors.space.row_like(rule)
-                if len(self.pool.fitting(survivors.space, row[None])):
+                if len(survivors.fitting(row[None])):
                     survivors.add(row[None])
                     self._leader = rule.family, row
                     return
@@ -148,18 +165,4 @@ class Fitter:
 
     def _nan(self) -> int:
         seen = self.pool.nan_words
-        return seen[0] if seen else next(rule.nan for rule in self._known)
-
-
-def _catalogued_rules(signature: Signature) -> list[Rule]:
-    """The known chips' rules for this result format; those for these operands and this length first."""
-    units = [
-        unit
-        for arch in reversed(ARCHITECTURES.values())
-        for unit in arch.units
-        if unit.d_format == signature.d_format and not unit.scaling
-    ]
-    units.sort(
-        key=lambda unit: ((unit.a_format, unit.b_format) != signature[:2], unit.shape.k != signature.k)
-    )
-    return list(dict.fromkeys(unit.rule for unit in units))
+        return seen[0] if seen else self._usual_nan

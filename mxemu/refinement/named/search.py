@@ -7,12 +7,12 @@ import numpy as np
 from numpy.random import Generator
 
 from mxemu.formats import Array
+from mxemu.refinement.named.space import Space
 from mxemu.refinement.pool import Pool
-from mxemu.refinement.space import Space
 
-# Each heat of a race: how many wrong and how many right cases it uses, and how many candidates go on.
-_QUICK_HEATS = ((16, 48), (96, 10))
-_CAREFUL_HEATS = ((96, 48), (384, 10))
+# Each stage of a race: how many wrong and how many right cases it uses, and how many candidates go on.
+_QUICK_STAGES = ((16, 48), (96, 10))
+_CAREFUL_STAGES = ((96, 48), (384, 10))
 
 
 class Scored(NamedTuple):
@@ -50,7 +50,7 @@ class Climber:
 
     def offer(self, rows: Array) -> None:
         """Take the best of these rows, if it beats the best so far."""
-        losses = self._pool.trial.losses(self.space, rows, limit=self.best.loss).by_model
+        losses = self.space.losses(self._pool.trial, rows, limit=self.best.loss).by_model
         self._keep(self._scored(rows[losses.argmin()]))
 
     def climb(self, row: Array | None = None) -> None:
@@ -74,13 +74,13 @@ class Climber:
             self._best = found
 
     def _scored(self, row: Array) -> Scored:
-        return Scored(row, self._pool.trial.losses(self.space, row).by_case)
+        return Scored(row, self.space.losses(self._pool.trial, row).by_case)
 
     def _kicks_from(self, stuck: Scored) -> Iterator[tuple[Array, Array]]:
         """Changes that mend wrong cases whatever else they break, between fresh starts of some parameters."""
         rows = self._random.permutation(self.space.neighbours(stuck.row))
         wrong = self._sample(np.flatnonzero(stuck.losses), 64)
-        losses = self._pool.trial.losses(self.space, rows, wrong).by_model
+        losses = self.space.losses(self._pool.trial, rows, wrong).by_model
         for row in rows[_leaders(rows != stuck.row, losses, 6, each=1)]:
             yield row, row != stuck.row
             yield self._shaken(stuck.row), np.zeros(len(row), bool)
@@ -91,36 +91,36 @@ class Climber:
             if self._random.random() < share:
                 plain = axis.ordered and self._random.random() < 0.6
                 shaken[axis.column] = (
-                    self.space.plain[axis.column] if plain else self._random.choice(axis.codes)
+                    self.space.plain[axis.column] if plain else self._random.integers(len(axis.values))
                 )
         return shaken
 
     def _descend(self, start: Scored, held: Array | None = None) -> Scored:
-        now, heats = start, _QUICK_HEATS
+        now, stages = start, _QUICK_STAGES
         while now.loss:
             rows = self.space.neighbours(now.row)
             if held is not None:
                 rows = rows[(rows[:, held] == now.row[held]).all(axis=1)]
-            better = self._combined(now, self._race(now, self._random.permutation(rows), heats))
+            better = self._combined(now, self._race(now, self._random.permutation(rows), stages))
             if better is not now:
-                now, heats = better, _QUICK_HEATS
-            elif heats is _QUICK_HEATS and now.misses > heats[0][0] and now.loss < 2 * self.best.loss:
-                heats = _CAREFUL_HEATS
+                now, stages = better, _QUICK_STAGES
+            elif stages is _QUICK_STAGES and now.misses > stages[0][0] and now.loss < 2 * self.best.loss:
+                stages = _CAREFUL_STAGES
             else:
                 break
         return now
 
-    def _race(self, now: Scored, rows: Array, heats: tuple[tuple[int, int], ...]) -> Array:
+    def _race(self, now: Scored, rows: Array, stages: tuple[tuple[int, int], ...]) -> Array:
         """The most promising rows, judged on growing samples of the cases now wrong and now right."""
         trial = self._pool.trial
         wrong, right = np.flatnonzero(now.losses), np.flatnonzero(now.losses == 0)
-        for size, going_on in heats:
+        for size, going_on in stages:
             picks = self._sample(wrong, size)
             before = int(now.losses[picks].sum())
-            gain = before - trial.losses(self.space, rows, picks, limit=before).by_model
+            gain = before - self.space.losses(trial, rows, picks, limit=before).by_model
             rows, gain = rows[gain > 0], gain[gain > 0] * len(wrong) / len(picks)
             picks = self._sample(right, size)
-            harm = trial.losses(self.space, rows, picks).by_model * len(right) / max(len(picks), 1)
+            harm = self.space.losses(trial, rows, picks).by_model * len(right) / max(len(picks), 1)
             rows = rows[_leaders(rows != now.row, harm - gain, going_on, each=going_on // 8)]
         return rows
 
@@ -129,7 +129,7 @@ class Climber:
         now = start
         for row in rows:
             merged = np.where(row != start.row, row, now.row)
-            by_model, by_case = self._pool.trial.losses(self.space, merged, limit=now.loss - 1)
+            by_model, by_case = self.space.losses(self._pool.trial, merged, limit=now.loss - 1)
             if by_model[0] < now.loss:
                 now = Scored(merged, by_case)
         return now

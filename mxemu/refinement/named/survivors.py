@@ -8,9 +8,11 @@ import numpy as np
 from numpy.random import Generator
 
 from mxemu.formats import Array
+from mxemu.refinement.named.space import Space
 from mxemu.refinement.pool import Pool
-from mxemu.refinement.space import Space
-from mxemu.units.rules import FLUSH_SITES
+from mxemu.rules.record import FLUSH_SITES
+
+_SCREEN = 48
 
 
 class Survivors:
@@ -22,11 +24,21 @@ class Survivors:
         self._pool = pool
         self._random = random
         self._axes = list(space.axes.values())
+        self._passed: dict[bytes, int] = {}
+        """For each row that has fitted, how many cases there were."""
         self._reset(first[None])
+
+    def fitting(self, rows: Array) -> Array:
+        """The rows that explain every case."""
+        order = self._pool.order
+        checked = min((self._passed.get(row.tobytes(), 0) for row in rows), default=len(order))
+        rows = self._explaining(rows, order[order >= checked])
+        self._passed.update((row.tobytes(), len(order)) for row in rows)
+        return rows
 
     def prune(self) -> bool:
         """Drop the rules that new cases refute, and say whether any is left."""
-        self._reset(self._pool.fitting(self.space, self.rows))
+        self._reset(self.fitting(self.rows))
         return len(self.rows) > 0
 
     def widen(self, *, thorough: bool) -> bool:
@@ -51,30 +63,30 @@ class Survivors:
     def rivals(self) -> Array:
         """A few survivors that between them take every extreme value. Refuting one narrows a range."""
         wanted = [
-            (axis.column, axis.codes[position])
+            (axis.column, position)
             for axis, known in zip(self._axes, self._known, strict=True)
             for position in _extremes(np.flatnonzero(known), axis.ordered or axis.name == "group_run")
         ]
         rivals = []
         while wanted:
-            column, code = wanted[0]
-            rival = self.rows[self.rows[:, column] == code][0]
+            column, position = wanted[0]
+            rival = self.rows[self.rows[:, column] == position][0]
             settled = {column}
-            for column, code in wanted:
+            for column, position in wanted:
                 if column not in settled:
-                    rival = self._moved(rival, column, code)
-                    settled |= {column} if rival[column] == code else set()
-            wanted = [(column, code) for column, code in wanted if rival[column] != code]
+                    rival = self._moved(rival, column, position)
+                    settled |= {column} if rival[column] == position else set()
+            wanted = [(column, position) for column, position in wanted if rival[column] != position]
             rivals.append(rival)
         return np.array(rivals)
 
     def nearest_to(self, target: Array) -> Array:
         """A survivor that shares as many values with a row as single changes can give it."""
         row: Array = self.rows[(self.rows == target).sum(axis=1).argmax()]
-        for axis, known, wanted in zip(self._axes, self._known, self.space.positions(target), strict=True):
+        for axis, known, wanted in zip(self._axes, self._known, target, strict=True):
             positions = np.flatnonzero(known)
             position = positions[np.abs(positions - wanted).argmin()]
-            row = self._moved(row, axis.column, axis.codes[position])
+            row = self._moved(row, axis.column, position)
         return row
 
     def ranges(self) -> dict[str, Sequence[Any]]:
@@ -98,6 +110,16 @@ class Survivors:
         del found["padded"]
         return dict(found)
 
+    def _screen(self, rows: Array, count: int = _SCREEN) -> Array:
+        """The rows that explain the sharpest cases. Any other row cannot fit."""
+        return self._explaining(rows, self._pool.order[:count])
+
+    def _explaining(self, rows: Array, picks: Array) -> Array:
+        by_model, by_case = self.space.losses(self._pool.trial, rows, picks, limit=0)
+        self._pool.promote(picks[by_case > 0])
+        explaining: Array = rows[by_model == 0]
+        return explaining
+
     def _reset(self, rows: Array) -> None:
         self.rows = rows[:0]
         self._known = [np.zeros(len(axis.values), bool) for axis in self._axes]
@@ -107,7 +129,7 @@ class Survivors:
     def add(self, rows: Array) -> None:
         """Take in rows that fit."""
         self.rows = np.concatenate([self.rows, rows])
-        by_axis = zip(self._axes, self._known, self._distance, self.space.positions(rows).T, strict=True)
+        by_axis = zip(self._axes, self._known, self._distance, rows.T, strict=True)
         for axis, known, distance, positions in by_axis:
             if not known[positions].all():
                 known[positions] = True
@@ -118,28 +140,28 @@ class Survivors:
 
     def _novelty(self, rows: Array) -> Array:
         """How far outside the known values each row lies; 0 for a row that would add nothing."""
-        novelty: Array = self._distance[np.arange(len(self._axes)), self.space.positions(rows)].sum(axis=1)
+        novelty: Array = self._distance[np.arange(len(self._axes)), rows].sum(axis=1)
         return novelty
 
     def _adopt(self, rows: Array) -> None:
         """Add the rows that fit and show new values. The farthest goes first, as it may cover the rest."""
-        rows = self._pool.screen(self.space, rows[self._novelty(rows) > 0])
+        rows = self._screen(rows[self._novelty(rows) > 0])
         while len(rows):
             novelty = self._novelty(rows)
             farthest = novelty.argmax()
             if not novelty[farthest]:
                 return
-            fits = self._pool.fitting(self.space, rows[farthest][None])
+            fits = self.fitting(rows[farthest][None])
             novelty[farthest] = 0
             rows = rows[novelty > 0]
             if len(fits):
                 self.add(fits)
             else:
-                rows = self._pool.screen(self.space, rows, 1)
+                rows = self._screen(rows, 1)
 
     def _adopt_pairs(self, row: Array) -> None:
         """Give one parameter a value just outside those known, and let any other move make up for it."""
-        self._adopt(self.space.disguises(row))
+        self._adopt(self.space.regrouped_moves(row))
         moves = self.space.neighbours(row)
         for axis, known, distance in zip(self._axes, self._known, self._distance, strict=True):
             outside = np.flatnonzero(~known)
@@ -147,7 +169,7 @@ class Survivors:
                 outside = outside[(distance[outside] == 1) | (outside == len(known) - 1) | (outside == 0)]
             if len(outside):
                 rows = np.tile(moves, (len(outside), 1))
-                rows[:, axis.column] = np.repeat(axis.codes[outside], len(moves))
+                rows[:, axis.column] = np.repeat(outside, len(moves))
                 self._adopt(rows)
 
     def _corner(self) -> list[Array]:
@@ -162,22 +184,22 @@ class Survivors:
             elif self._random.random() < lean:
                 positions = positions[::-1]
             rows = np.tile(row, (len(positions), 1))
-            rows[:, axis.column] = axis.codes[positions]
+            rows[:, axis.column] = positions
             row = self._first_fitting(rows, row)
         return [*visited, row]
 
     def _first_fitting(self, rows: Array, known_to_fit: Array) -> Array:
         while len(rows) and (rows[0] != known_to_fit).any():
-            if len(self._pool.fitting(self.space, rows[:1])):
+            if len(self.fitting(rows[:1])):
                 first: Array = rows[0]
                 return first
-            rows = self._pool.screen(self.space, rows[1:], 1)
+            rows = self._screen(rows[1:], 1)
         return known_to_fit
 
-    def _moved(self, row: Array, column: int, code: int) -> Array:
+    def _moved(self, row: Array, column: int, position: int) -> Array:
         """The row with one value changed if that fits too, or else as it is."""
         moved = row.copy()
-        moved[column] = code
+        moved[column] = position
         return self._first_fitting(moved[None], row)
 
 
