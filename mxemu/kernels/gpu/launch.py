@@ -74,9 +74,7 @@ def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -
         dense = operands.b.shape[-2]
         b_ks, b_block = on_device(np.array([*range(dense), -1], np.int32), device), 2 * block
         named = ks // 4 * 8 + (operands.kept[..., ks.long()] & 7)
-        extras.append(
-            _padded(torch.where(ks < 0, dense, named).mT, depth, row_tiles * tile.rows).to(torch.int32)
-        )
+        extras.append(_padded(torch.where(ks < 0, dense, named).mT, depth, row_tiles * tile.rows).long())
     a, a_batch = decoded(
         code.decode_a, operands.a.mT, None if scale_a is None else scale_a.mT, ks, block, tile.rows
     )

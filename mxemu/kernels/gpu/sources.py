@@ -90,9 +90,9 @@ def _chain(unit: Unit, tile: Tile, promoted: bool) -> str:
     a, b, d = kernel.parameters("A B D")
     steps, batches, row_tiles, column_tiles = kernel.parameters("steps batches row_tiles column_tiles")
     a_batch, b_batch, b_depth = kernel.parameters("a_batch b_batch b_depth")
-    program = kernel.value("tl.program_id(0)").to("int64")
+    program, steps = kernel.value("tl.program_id(0)"), steps.to("int64")
     column_tile, row_tile = program % column_tiles, program // column_tiles % row_tiles
-    own_batch = program // column_tiles // row_tiles * tile.batch + kernel.indices(2)
+    own_batch = (program // column_tiles // row_tiles).to("int64") * tile.batch + kernel.indices(2)
     batch = own_batch.at_most(batches - 1)
     rows, columns = (
         kernel.indices(0) * down + kernel.indices(3),
@@ -136,7 +136,7 @@ def _chain(unit: Unit, tile: Tile, promoted: bool) -> str:
     scale_a, scale_b, pieces, length = kernel.parameters("ScaleA ScaleB pieces length")
     scale_a = scale_a + (batch * row_tiles * tile.rows + row) * pieces
     scale_b = scale_b + (batch * column_tiles * tile.columns + column) * pieces
-    total = d.load().view("float32")
+    total, length = d.load().view("float32"), length.to("int64")
     with kernel.loop(0, pieces) as piece:
         run(word := kernel.full(0, "int32"), piece * length, ((piece + 1) * length).at_most(steps))
         factor = (scale_a + piece).load() * (scale_b + piece).load()

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from mxemu.formats import Array, FormatLike, FormatsLike
+from mxemu.kernels import gpu
 from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import spans
 from mxemu.ops.arrays import as_array, checked_threads, warn
 from mxemu.ops.gemm.job import Job
 from mxemu.ops.gemm.problem import Problem, problem_of
+from mxemu.ops.gemm.resident import resident_gemm
 from mxemu.ops.tensors import is_tensor, like_inputs
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import ArchLike, chip_or_unit
@@ -44,6 +46,7 @@ def gemm(
     kept: Any = None,
     strict: bool = False,
     threads: int | None = None,
+    device: gpu.DeviceLike = None,
 ) -> Any:
     """alpha * scale_a * scale_b * (a @ b) + beta * c + bias, as a library computes it around a matrix unit.
 
@@ -61,20 +64,32 @@ def gemm(
     scale_a is a scalar or [M, 1], and scale_b a scalar or [1, N]. In ue8m0 or ue4m3, and with one for each
     block of k, they are the instruction's own, as in `mfma`. With `scale_block=(m, n, k)` they are
     [ceil(M / m), ceil(K / k)] and [ceil(K / k), ceil(N / n)], and scale each promoted piece in fp32.
-    c and bias broadcast to the result. The other arguments are as in `mfma`.
+    c and bias broadcast to the result. The other arguments, `device` too, are as in `mfma`.
 
     Returns an array, or a tensor without a gradient if a, b or c is a tensor. Raises `InputError` for
     shapes that do not fit, or a plan that the unit cannot run.
     """
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_block": scale_block, "scale_out": scale_out}
     terms = {"alpha": alpha, "beta": beta, "bias": bias, **scales}
-    problem = problem_of(a, b, c, scaled=is_scaled(arch), out=out, saturate=saturate, kept=kept, **terms)
-    chosen = problem.unit(arch, fmt, acc, instruction)
-    result = solve(problem, chosen, checked_plan(plan), strict=strict, threads=checked_threads(threads))
+
+    def checked(*operands: Any) -> tuple[Problem, Unit]:
+        problem = problem_of(
+            *operands, scaled=is_scaled(arch), out=out, saturate=saturate, kept=kept, **terms
+        )
+        return problem, problem.unit(arch, fmt, acc, instruction)
+
+    plan, threads, target = checked_plan(plan), checked_threads(threads), gpu.device_named(device)
+    if target and (on_device := resident_gemm(a, b, c, checked, plan, strict, target)):
+        result, chosen = on_device
+    else:
+        problem, chosen = checked(a, b, c)
+        result = like_inputs(
+            solve(problem, chosen, plan, strict=strict, threads=threads, device=target), a, b, c
+        )
     if scale_block is not None:
         _warn_of_own_scales(chosen, scale_block, as_array(scale_a, "scale_a"), as_array(scale_b, "scale_b"))
     _warn_of_gradients(a=a, b=b, c=c, **terms)
-    return like_inputs(result, a, b, c)
+    return result
 
 
 def is_scaled(arch: ArchLike) -> bool:
@@ -84,11 +99,18 @@ def is_scaled(arch: ArchLike) -> bool:
 
 
 def solve(
-    problem: Problem, chosen: Unit, plan: Plan, *, strict: bool = False, threads: int | None = None
+    problem: Problem,
+    chosen: Unit,
+    plan: Plan,
+    *,
+    strict: bool = False,
+    threads: int | None = None,
+    device: gpu.Device | None = None,
 ) -> Array:
     """The result of a checked problem, in the output format's dtype."""
     job = Job.of(problem, chosen, plan, strict=strict)
-    return job.run(partial(multiply, threads=threads)).reshape(problem.shape.result)
+    run = partial(gpu.multiply, device=device) if device else partial(multiply, threads=threads)
+    return job.run(run).reshape(problem.shape.result)
 
 
 def solve_at(

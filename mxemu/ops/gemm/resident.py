@@ -32,8 +32,8 @@ def resident_gemm(
     plan: Plan,
     strict: bool,
     device: gpu.Device,
-) -> Tensor | None:
-    """`checked` gives the call's problem and unit for some a, b and c."""
+) -> tuple[Tensor, Unit] | None:
+    """The result and its unit. `checked` gives the call's problem and unit for some a, b and c."""
     if not are_matrices(a, b):
         return None
     c_stays = any(holds(c, fmt) for fmt in (FP32, FP16, BF16))
@@ -49,7 +49,7 @@ def resident_gemm(
         for x, fmt in ((a, job.unit.a_format), (b, job.unit.b_format))
     )
     total = _accumulate(job, left, right, job.regions[0].schedule, device)
-    return _finish(job.epilogue, total, c.detach() if c_stays else None, device).to(a.device)
+    return _finish(job.epilogue, total, c.detach() if c_stays else None, device).to(a.device), unit
 
 
 def _is_pytorchs(cast: Cast) -> bool:
