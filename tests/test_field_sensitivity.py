@@ -5,6 +5,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+import mxemu
 from mxemu.errors import InputError
 from mxemu.formats import BF16, FP16, FP32
 from mxemu.probes.cases import Cases, Signature, emulate, is_probed
@@ -164,9 +165,22 @@ def other_exemption(unit, name, value):
             return "a subnormal c shows only beside zero products, where either flush removes it"
         if family == "scalar" and name == "signed_zeros":
             return "the sum starts from +0"
-        if name == "overflow" or toggled:
+        if name in ("overflow", "exponent_floor") or toggled:
             return exemption([unit], name, value)
     return late_add_exemption(unit, name, value) if family == "late-add" else None
+
+
+# a, b and c whose sums lie a last aligned bit from a tie, which a 16-bit result seldom shows by chance.
+NEAR_TIES = {
+    BF16: [([2.0**-33, last, -(2.0**-50), -last], [2.0**-100] * 4, 0) for last in (2.0**-52, 2.0**-53)],
+    FP16: [([1 + 2**-8, -511 * 2**-17, 0, 0], [(1 + 2**-8) * 2**-11, 2**-10, 0, 0], 1)],
+}
+
+
+def near_ties(unit, k):
+    a, b, c = zip(*NEAR_TIES[unit.d_format], strict=True)
+    padded = (np.pad(np.array(x), ((0, 0), (0, k - 4))) for x in (a, b))
+    return Cases(*(mxemu.to_bits(mxemu.cast(x, unit.d_format)) for x in (*padded, c)))
 
 
 def generated_cases(unit):
@@ -175,7 +189,11 @@ def generated_cases(unit):
     if unit.d_format == BF16:
         signature = signature._replace(c_format=FP32, d_format=FP32)
     cases = Cases.joined([as_cases(targeted(signature)), suite_cases(signature, 0, 0, 3000)])
-    return cases._replace(c=(cases.c >> 16).astype(np.uint16)) if unit.d_format == BF16 else cases
+    if unit.d_format == BF16:
+        cases = cases._replace(c=(cases.c >> 16).astype(np.uint16))
+    if unit.a_format == unit.d_format and unit.d_format in NEAR_TIES:
+        cases = Cases.joined([cases, near_ties(unit, signature.k)])
+    return cases
 
 
 @pytest.mark.slow

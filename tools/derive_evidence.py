@@ -34,7 +34,8 @@ def unit_of(labels):
 
 def evidence(folder):
     parts = defaultdict(list)
-    for results in (*public_sets(folder), *sets_and_captures([folder / "more-hardware" / "zen4"], None)):
+    captures = [folder / "more-hardware" / "zen4", *sorted(reference_folder().glob("*.compact.json"))]
+    for results in (*public_sets(folder), *sets_and_captures(captures, None)):
         labels = results.labels
         if labels.origin == "hardware":
             counts = {

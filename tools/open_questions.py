@@ -142,6 +142,12 @@ _QUESTIONS = {
             "underflow-depth/rne-41",
             {"exponent_floor": -1024},
         ),
+        (
+            "A zero c has the exponent -126",
+            _unit("rdna4", "bf16"),
+            "underflow-depth/rne-153",
+            {"exponent_floor": -1024},
+        ),
         ("Flush of a", _RDNA3, "subnormal-a/half", {"flush": ("b", "c", "sums")}),
         ("Flush of b", _RDNA3, "subnormal-b/half", {"flush": ("a", "c", "sums")}),
         ("Flush of c", _RDNA3, "subnormal-c/joined", {"flush": ("a", "b", "sums")}),

@@ -73,7 +73,7 @@ def print_report(report: dict[str, Any], *, every_set: bool = False) -> None:
     else:
         _print_devices(entries)
     for line in (*_mismatch_lines(report), "", *_summary(report)):
-        say(line, " " * 8)
+        say(line, " " * (len(line) - len(line.lstrip()) + 2))
 
 
 def _print_sets(entries: list[dict[str, Any]]) -> None:

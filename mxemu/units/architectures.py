@@ -141,7 +141,7 @@ ARCHITECTURES = {
             ("RTX 5090", "RTX PRO 6000"),
             r"rtx50([5-9]0)?|rtx5090d(v2)?|rtx6000d|rtxpro([1-6][05]00d?|500)?(\d\dgb)?(blackwell(dc)?)?",
         ),
-        Architecture("avx512-bf16", "x86", processors.x86_instructions, ("avx512bf16",), ("Zen 4",)),
+        Architecture("avx512-bf16", "x86", processors.x86_instructions, ("avx512bf16",), ("Zen 4", "Zen 5")),
         Architecture("ieee", "none", processors.ieee_instructions, ("ieee754",), ("IEEE 754",)),
     )
 }

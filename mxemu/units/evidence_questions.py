@@ -180,7 +180,7 @@ QUESTIONS: dict[str, Callable[[Catalogued], bool]] = {
             and not u.arch.startswith("cdna")
         )
     ),
-    "It is measured on one processor, an AMD Zen 4.": lambda u: u.arch == "avx512-bf16",
+    "It is measured on AMD's Zen 4 and Zen 5, and on no Intel processor.": lambda u: u.arch == "avx512-bf16",
 }
 
 

@@ -26,7 +26,7 @@ def published_folders(hardware, more_hardware):
 
 def test_each_result_counts_for_one_unit(hardware, more_hardware):
     """Counted here from the labels alone, without the readers."""
-    expected = Counter({("avx512-bf16", "bf16", "fp32", "raw"): 10_000_387})
+    expected = Counter({("avx512-bf16", "bf16", "fp32", "raw"): 10_000_387 + 1_000_390})
     for folder in published_folders(hardware, more_hardware):
         for entry in json.loads((folder / "index.json").read_text()):
             expected[entry["arch"], entry["a_fmt"], entry["d_fmt"], "raw"] += entry["results"]
@@ -85,10 +85,11 @@ def test_guesses_are_labelled():
 
 def test_a_bare_verify_checks_quoted_results_of_every_architecture():
     found = report("verify")
-    assert (found["results"], found["mismatches"]) == (47, 0)
-    assert {entry["arch"] for entry in found["sets"]} == set(ARCHITECTURES)
+    quoted = [entry for entry in found["sets"] if entry["layout"] == "dumps"]
+    assert (sum(entry["results"] for entry in quoted), found["mismatches"]) == (72, 0)
+    assert {entry["arch"] for entry in found["sets"]} == set(ARCHITECTURES) - {"ieee"}
     sources = json.loads(derive_evidence.CATALOGUE.read_text())["sources"]
-    assert {entry["source"] for entry in found["sets"]} <= sources.keys()
+    assert {entry["source"] for entry in quoted} <= sources.keys()
     assert all(source[name] for source in sources.values() for name in ("licence", "address", "how_to_get"))
 
 
@@ -98,10 +99,11 @@ def rows_of(results):
         yield from zip(*(map(bytes, x.reshape(tiles.d.size, -1)) for x in arrays), strict=True)
 
 
+@pytest.mark.slow
 def test_quoted_results_are_their_sources(hardware, more_hardware):
     folders = published_folders(hardware, more_hardware)
     published = read_sets(folder / name for folder in folders for name in ("cases.jsonl", "index.json"))
-    for quoted in read_sets(reference_folder()):
+    for quoted in read_sets(sorted(reference_folder().glob("*.dump"))):
         alike = [other for other in published if (other.labels, other.k) == (quoted.labels, quoted.k)]
         assert set(rows_of(quoted)) <= {row for other in alike for row in rows_of(other)}, quoted.name
 
@@ -113,11 +115,8 @@ def table_rows(page, *firsts):
 
 
 def test_the_manuals_counts_are_the_catalogues():
-    expected = Counter()
-    for name, source in json.loads(derive_evidence.CATALOGUE.read_text())["sources"].items():
-        for entry in (entry for entry in source["sets"] if "unit" in entry):
-            expected[entry["unit"].split()[0], entry["device"], entry["evidence"], name] += entry["results"]
-    rows = table_rows("docs/validation.md", *ARCHITECTURES)
-    assert {(*row[:3], row[5]): int(row[3].replace(",", "")) for row in rows} == expected
+    counts = {name: counts_of(chip.units) for name, chip in ARCHITECTURES.items()}
+    expected = {name: [f"{own.raw:,}", f"{own.stated + own.paper:,}"] for name, own in counts.items() if own}
+    assert {row[0]: row[2:] for row in table_rows("docs/validation.md", *ARCHITECTURES)} == expected
     kinds = Counter(unit.evidence.kind for unit in all_units())
     assert {row[0]: int(row[2]) for row in table_rows("docs/validation.md", *kinds)} == kinds

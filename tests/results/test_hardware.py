@@ -2,9 +2,12 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.cli.commands import report
 
 
+@pytest.mark.slow
 def test_every_public_result_is_reproduced(hardware):
     found = report("verify", hardware)
     results = Counter()
@@ -16,12 +19,17 @@ def test_every_public_result_is_reproduced(hardware):
     assert found["ok"] and not found["skipped"]
 
 
+@pytest.mark.slow
 def test_every_further_result_is_reproduced(more_hardware):
-    found = report("verify", *(more_hardware / name for name in ("known", "new", "h100-gemm")))
+    found = report("verify", more_hardware)
     results = Counter()
     for entry in found["sets"]:
         results[entry["layout"]] += entry["results"]
-    assert results == {"tiles": 96_768 + 803_968 + 525_632, "single cases": 2_656 + 8}
+    assert results == {
+        "tiles": 96_768 + 803_968 + 525_632,
+        "single cases": 2_656 + 8,
+        "probe captures": 10_000_387,
+    }
     assert [(entry["calls"], entry["results"]) for entry in found["gemms"]] == [(30, 4_320)]
     assert [entry["name"] for entry in found["sets"] + found["gemms"] if entry["mismatches"]] == []
     assert found["ok"] and not found["skipped"]
