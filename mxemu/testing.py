@@ -120,7 +120,14 @@ def assert_gemm_close(
     if not result.size:
         return
     chosen = [unit for own in units for unit in (own if plan is None else own[:1])]
-    found = diagnose(problem, result, chosen, None if plan is None else checked_plan(plan), strict=strict)
+    found = diagnose(
+        problem,
+        result,
+        chosen,
+        None if plan is None else checked_plan(plan),
+        finest_only=False,
+        strict=strict,
+    )
     if not found.within:
         raise AssertionError(str(found))
     if 2 * found.blind > found.outputs:

@@ -46,6 +46,16 @@ def largest_share(d, exact, bound, note):
 def chain_share(unit, aim, seed):
     k = [1, 5, 37, 70, 130][seed % 5]
     a, b, c, keywords = hard_case(unit, aim, seed, 3, 3, k)
+    if aim == "narrow" and seed % 2:
+        # Integers of just about as many bits as the unit keeps, where the bound may claim that none is lost.
+        top = 2.0 ** (seed // 2 % 27)
+        a, b = (
+            mxemu.cast(np.rint(x.astype(float)), fmt, saturate=True)
+            for x, fmt in zip((a, b), unit.formats, strict=False)
+        )
+        c = mxemu.cast(
+            np.rint(top * np.random.default_rng(seed).uniform(-1, 1, c.shape)), unit.c_format, saturate=True
+        )
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         exact = exact_sum(a, b, unit, keywords) + exactly(np.nan_to_num(c.astype(float)))
     d, bound = mfma(a, b, c, None, unit, **keywords), error_bound(a, b, c, None, unit, **keywords)

@@ -197,6 +197,11 @@ def test_overflow_passes_only_where_it_can_happen_and_specials_must_show():
             assert diagnosis(wrong, a, b).at == (place,) and diagnosis(wrong, a, b).bad == 1
 
 
+def test_each_named_unit_counts_however_coarse():
+    coarse = mxemu.unit("h100", "fp16", acc="fp16")
+    assert_gemm_close(mfma(A, B, None, None, coarse), A, B, "fp16", ["h100", coarse])
+
+
 def test_integers_must_be_exact():
     a = np.random.default_rng(0).integers(-128, 128, (20, 300))
     d = (a @ a.T).astype(np.int32)

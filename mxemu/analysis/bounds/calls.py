@@ -1,5 +1,6 @@
 """The error of a whole call: input conversion, the accumulators, and the epilogue up to its last cast."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -62,10 +63,13 @@ def of_plan(problem: Problem, unit: Unit, plan: Plan, *, strict: bool) -> Outcom
 
 def of_any_order(problem: Problem, units: Sequence[Unit], *, strict: bool) -> Outcome:
     """For any kernel on one of these units: the largest error under each choice that a kernel has."""
+    alike = defaultdict[tuple[str | None, object], dict[object, Unit]](dict)
+    for unit in units:
+        for rounding in ROUNDINGS if unit.a_format is TF32 else [None]:
+            alike[rounding, Side.reading(unit)][unit.datapath, unit.c_format] = unit
     outcomes = (
-        _in_any_order(problem, unit, Plan(input_rounding=rounding), strict)
-        for unit in distinct(units)
-        for rounding in (ROUNDINGS if unit.a_format is TF32 else [None])
+        _in_any_order(problem, [*own.values()], Plan(input_rounding=rounding), strict)
+        for (rounding, _), own in alike.items()
     )
     return reduce(widest, outcomes)
 
@@ -73,13 +77,6 @@ def of_any_order(problem: Problem, units: Sequence[Unit], *, strict: bool) -> Ou
 def widest(one: Outcome, other: Outcome) -> Outcome:
     """What covers two outcomes of one problem."""
     return one._replace(ball=one.ball._replace(error=np.maximum(one.ball.error, other.ball.error)))
-
-
-def distinct(units: Sequence[Unit]) -> list[Unit]:
-    """One unit for each arithmetic."""
-    return list(
-        {(unit.datapath, unit.formats, unit.c_format, unit.sparsity): unit for unit in units}.values()
-    )
 
 
 def given_operands(problem: Problem, unit: Unit) -> tuple[Array, Array]:
@@ -106,13 +103,14 @@ def affine(problem: Problem, unit: Unit, plan: Plan) -> tuple[Array, Array]:
     return gain, offset
 
 
-def _in_any_order(problem: Problem, unit: Unit, plan: Plan, strict: bool) -> Outcome:
+def _in_any_order(problem: Problem, units: list[Unit], plan: Plan, strict: bool) -> Outcome:
+    unit = units[0]
     words = Words.of(problem, unit, plan.input_rounding, strict=strict)
     epilogue = _wide_epilogue(problem, unit, plan)
     block = words.scales.block if words.scales else None
 
     def shuffled(a: Side, b: Side) -> Ball:
-        return accumulators(unit, a, b, None, block, _possible_start(epilogue))
+        return accumulators(units, a, b, None, block, _possible_start(epilogue))
 
     ball = _with_conversion(problem, unit, words, shuffled)
     outcome = _finished(ball, unit, epilogue, loose=True)
@@ -141,11 +139,11 @@ def _accumulators(problem: Problem, job: Job, start: Start) -> Ball:
 
     def by_region(a: Side, b: Side) -> Ball:
         if len(regions) == 1:
-            return accumulators(unit, a, b, regions[0].schedule, block, start)
+            return accumulators([unit], a, b, regions[0].schedule, block, start)
         whole = Ball(*np.empty((3, *problem.shape.batch, problem.shape.m, problem.shape.n)))
         for region in regions:
             own = a.map(region.of_rows), Side._make(region.of_columns(x.mT).mT for x in b)
-            for array, part in zip(whole, accumulators(unit, *own, region.schedule, block), strict=True):
+            for array, part in zip(whole, accumulators([unit], *own, region.schedule, block), strict=True):
                 array[region.index] = part
         return whole
 

@@ -1,6 +1,7 @@
 """The error of a product's accumulators, from two float64 products: one of values and one of magnitudes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
@@ -58,6 +59,13 @@ class Side(NamedTuple):
         outer = own(words.scales).astype(np.float64) if words.scales else values[..., :0]
         return cls(values, weights, quantum, weights.max(-1, keepdims=True, initial=0), outer)
 
+    @staticmethod
+    def reading(unit: Unit) -> tuple[object, ...]:
+        """Units for which this is equal have the same sides."""
+        path = unit.datapath
+        exponents = path.product_exponent, path.exponent_format
+        return unit.formats, unit.scaling, unit.sparsity, path.flush_a, path.flush_b, *exponents
+
     def map(self, change: Callable[[Array], Array]) -> "Side":
         return Side._make(map(change, self))
 
@@ -83,17 +91,23 @@ def per_k(scales: Array, block: int, k: int) -> Array:
 
 
 def accumulators(
-    unit: Unit, a: Side, b: Side, schedule: Schedule | None, block: int | None, start: Start = _NOTHING
+    units: Sequence[Unit],
+    a: Side,
+    b: Side,
+    schedule: Schedule | None,
+    block: int | None,
+    start: Start = _NOTHING,
 ) -> Ball:
     """The accumulators [..., M, N] under a schedule or, with None, in any order of k.
 
-    Their values are those of the operands as read. `block` is that of the scales outside the unit.
+    In any order there may be several units, of one `Side.reading`. The values are those of the operands
+    as read. `block` is that of the scales outside the unit.
     """
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in (*a, *b, *start)))
     shape = (*batch, a.values.shape[-2], b.values.shape[-2])
     whole = Ball(np.empty(shape), np.empty(shape), np.empty(shape))
     for rows, columns in product(spans(shape[-2], _TILE_EDGE), spans(shape[-1], _TILE_EDGE)):
-        tile = _Tile(unit, a.rows(rows), b.rows(columns), block)
+        tile = _Tile(units, a.rows(rows), b.rows(columns), block)
         own = Start._make(np.broadcast_to(x, shape)[..., rows, columns] if x.ndim else x for x in start)
         ball = tile.in_any_order(own) if schedule is None else tile.scheduled(schedule, own)
         for array, part in zip(whole, ball, strict=True):
@@ -102,12 +116,12 @@ def accumulators(
 
 
 class _Tile:
-    def __init__(self, unit: Unit, a: Side, b: Side, block: int | None) -> None:
-        self.unit, self.a, self.b, self.block = unit, a, b, block
+    def __init__(self, units: Sequence[Unit], a: Side, b: Side, block: int | None) -> None:
+        self.units, self.a, self.b, self.block = units, a, b, block
         self.k = a.values.shape[-1]
-        self.working = FP32 if block else working_format(unit)
+        self.working = FP32 if block else working_format(units[0])
         self.quantum = a.quantum * b.quantum.mT
-        self.step_mass = unit.step * a.heaviest * b.heaviest.mT
+        self.heaviest = a.heaviest * b.heaviest.mT
 
     def scheduled(self, node: Schedule, start: Start = _NOTHING) -> Ball:
         if not isinstance(node, Chain):
@@ -133,12 +147,12 @@ class _Tile:
         a, b = self.a, self.b
         return Ball(a.values[..., own] @ b.values[..., own].mT, a.weights[..., own] @ b.weights[..., own].mT)
 
-    def _extent(self, m: Array, products: Ball, start: Start) -> Extent:
+    def _extent(self, unit: Unit, m: Array, products: Ball, start: Start) -> Extent:
         quantum, mass = np.minimum(self.quantum, start.quantum), products.mass
-        return Extent(m, quantum, mass, np.minimum(mass, self.step_mass))
+        return Extent(m, quantum, mass, np.minimum(mass, unit.step * self.heaviest))
 
     def _chained(self, ks: Array, start: Start = _NOTHING) -> Ball:
-        unit, total = self.unit, Ball(start.value, abs(start.value))
+        (unit,), total = self.units, Ball(start.value, abs(start.value))
         depth = unit.shape.k
         for span in spans(ks.size, -(-max(self.k // _STRETCHES, _SHORTEST_STRETCH) // depth) * depth):
             part = self._products(ks[span])
@@ -147,19 +161,23 @@ class _Tile:
             if unit.d_format.is_integer:
                 error = np.maximum(total.error, m - unit.d_format.largest) if _saturates(unit) else ZERO
             else:
-                error = after_steps(total.error, step_loss(unit), steps, self._extent(m, part, start))
+                error = after_steps(total.error, step_loss(unit), steps, self._extent(unit, m, part, start))
             total = total.plus(part)._replace(error=error)
         return total.rounded(unit.d_format) if unit.d_format.is_integer and not _saturates(unit) else total
 
     def _shuffled(self, ks: Array, start: Start = _NOTHING) -> Ball:
-        unit, total = self.unit, self._products(ks)
+        total, result = self._products(ks), self.units[0].d_format
         m = _partial_sums(Ball(ZERO, ZERO), total) + start.room
-        if unit.d_format.is_integer:
-            clamped = _saturates(unit) & (m > unit.d_format.largest)
-            return total.rounded(unit.d_format).widened(np.where(clamped, np.inf, 0))
-        loss, count = loss_in_any_order(unit, self.working), unit.products_in(ks.size + 1) + 3 * unit.step
-        error = after_steps(ZERO, loss, count, self._extent(m, total, start))
-        return total.widened(error + start.room * 2.0**-unit.c_format.fraction_bits)
+        if result.is_integer:
+            clamped = any(map(_saturates, self.units)) & (m > result.largest)
+            return total.rounded(result).widened(np.where(clamped, np.inf, 0))
+
+        def error_on(unit: Unit) -> Array:
+            loss, count = loss_in_any_order(unit, self.working), unit.products_in(ks.size + 1) + 3 * unit.step
+            conversion = start.room * 2.0**-unit.c_format.fraction_bits
+            return conversion + after_steps(ZERO, loss, count, self._extent(unit, m, total, start))
+
+        return total.widened(reduce(np.maximum, map(error_on, self.units)))
 
     def _scaled(self, pieces: Iterable[Ball], blocks: Iterable[int]) -> Iterator[Ball]:
         for piece, i in zip(pieces, blocks, strict=True):

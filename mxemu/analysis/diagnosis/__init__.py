@@ -11,7 +11,6 @@ from mxemu.analysis.bounds.balls import SLACK, last_place_at
 from mxemu.analysis.bounds.calls import (
     Outcome,
     affine,
-    distinct,
     given_operands,
     of_any_order,
     of_plan,
@@ -76,22 +75,26 @@ class Diagnosis:
 
 
 def diagnose(
-    problem: Problem, d: Array, units: Sequence[Unit], plan: Plan | None = None, *, strict: bool = False
+    problem: Problem,
+    d: Array,
+    units: Sequence[Unit],
+    plan: Plan | None = None,
+    *,
+    finest_only: bool = True,
+    strict: bool = False,
 ) -> Diagnosis:
     """Judge d, which is not empty, as the work of any of these units: under a plan, or in any order of k.
 
-    Only the units with the most precise formats count. The others are among the culprits.
+    With `finest_only`, just the units with the most precise formats count; the others' are culprits.
     """
     refuse_oversized(problem.shape.result, 80)
     finest = max(map(_precision, units))
-    units = [unit for unit in units if _precision(unit) == finest]
+    units = [unit for unit in units if _precision(unit) == finest or not finest_only]
     with ieee_mode(), np.errstate(all="ignore"):
         if plan is None:
             outcome = of_any_order(problem, units, strict=strict)
         else:
-            outcome = reduce(
-                widest, (of_plan(problem, unit, plan, strict=strict) for unit in distinct(units))
-            )
+            outcome = reduce(widest, (of_plan(problem, unit, plan, strict=strict) for unit in units))
         errors = _measured(problem, as_float64(d).reshape(outcome.ball.value.shape), outcome, units, plan)
         _, exact, error, bound = errors
         ratios = np.where(np.isinf(error), np.inf, np.nan_to_num(error / bound, nan=0, posinf=np.inf))
