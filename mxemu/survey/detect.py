@@ -25,7 +25,7 @@ def find_chip() -> tuple[Chip, list[str]]:
 
     Raises InputError if nothing here has a kit.
     """
-    passed_over = []
+    passed_over: list[str] = []
     for find in (_nvidia_target, _amd_target, _cpu_target):
         try:
             if target := find():

@@ -155,7 +155,7 @@ def _run(library: Library, gemm: Gemm, seed: int) -> Result:
             last = multiply()
         wait()
         seconds = (time.perf_counter() - start) / library.timed_runs
-    on_gpu = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    on_gpu = (event for event in profile.events() if event.device_type.name == "CUDA")
     d = _words(first, gemm.out)
     return Result(
         inputs=digest(*words),

@@ -58,18 +58,21 @@ def _schedule(capture: LibraryCapture, call: Call, arch: str | Unit | None) -> S
     words = gemm.operands(capture.seed)
     if digest(*words) != result.inputs:
         raise FileFormatError(f"{capture.path} is damaged: its seed does not give the operands of {gemm}")
-    dtype = (FP32 if gemm.fmt is TF32 else gemm.fmt).dtype
+    fmt = gemm.fmt
+    if fmt is TF32 and isinstance(arch, str) and not architecture_named(arch).units_for((TF32, TF32)):
+        fmt = FP32  # PyTorch only allows tf32, and a chip without it multiplies in fp32.
+    dtype = (FP32 if fmt is TF32 else fmt).dtype
     a, b = words[0].view(dtype), words[1].view(dtype).T
     sample, places = result.sample.view(gemm.out.dtype), np.ix_(*gemm.sample(capture.seed))
     try:
-        search = identify(a, b, None, sample, gemm.fmt, at=places, arch=arch, out=gemm.out)
+        search = identify(a, b, None, sample, fmt, at=places, arch=arch, out=gemm.out)
     except InputError as error:
         return Schedule(call, "no unit", reason=str(error))
     if not search.matches:
         return Schedule(call, "no match", search=search)
 
     def whole(match: Match) -> Array:
-        d: Array = emulated_gemm(a, b, gemm.fmt, match.unit, plan=match.plan, out=gemm.out)
+        d: Array = emulated_gemm(a, b, fmt, match.unit, plan=match.plan, out=gemm.out)
         return d.view(gemm.out.word_dtype)
 
     distinct: dict[object, Match] = {}

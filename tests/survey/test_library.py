@@ -10,7 +10,7 @@ import torch
 
 import mxemu
 from mxemu.errors import InputError
-from mxemu.formats import BF16, E4M3FNUZ, FP32
+from mxemu.formats import BF16, E4M3FNUZ, FP32, TF32
 from mxemu.results.captures.library import INPUT_FORMATS, Gemm, read_library
 from mxemu.survey.library import Library, record_library
 from mxemu.survey.schedules import schedules
@@ -73,6 +73,12 @@ def test_a_format_that_the_chip_lacks_is_stored_as_refused_and_never_left_to_the
     with pytest.raises(InputError, match="no GEMM ran"):
         record_library("b.library.json", library, library.gemms(SMALL)[4:])
     assert not Path("b.library.json").exists()
+
+
+def test_a_chip_without_tf32_is_taken_to_multiply_in_fp32():
+    library = Library.emulated("mi250x")._replace(context=lambda: mxemu.torch.emulate("mi250x", fmt="fp32"))
+    (found,) = schedules(record_library(PATH, library, [Gemm(TF32, FP32, 4, 4, 32)]))
+    assert (found.status, found.match.unit.a_format) == ("every bit", FP32)
 
 
 def test_a_wrong_gpu_or_a_wrong_bit_outside_the_sample_is_no_success():
