@@ -56,6 +56,8 @@ def seeded_operands(m: int, n: int, k: int, seed: int, units: Sequence[Unit] = (
     """
     refuse_oversized((m + n, k), 16, "the operands")
     random = np.random.RandomState(seed)
+    a: Array
+    b: Array
     if units and units[0].a_format.is_integer:
         a, b = (
             random.randint(int(fmt.smallest), int(fmt.largest) + 1, shape, np.int64)

@@ -62,9 +62,10 @@ class _Commands(click.Group):
         try:
             with _warnings_as_notes():
                 return super().invoke(ctx)
-        except click.ClickException as error:
-            error.message = plain(error.message)
-            raise
+        except click.UsageError as error:
+            if (message := plain(error.format_message())) == error.format_message():
+                raise
+            raise click.UsageError(message, error.ctx) from error
         except MxemuError as error:
             raise _BadInput(str(error)) from error
         except MemoryError as error:

@@ -22,7 +22,8 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 def split_cells(text: str, separator: str | None) -> list[str]:
     """A row's cells without quotes, padding or empty ones at the end. None separates by white space."""
     text = _bare(text)
-    cells = _SPACED.findall(text) if separator is None else text.split(separator)
+    is_plain = separator or (text.isascii() and '"' not in text and not re.search(r" 0\d\d", text))
+    cells = text.split(separator) if is_plain else _SPACED.findall(text)
     if separator and '"' in text:
         with suppress(csv.Error):
             cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))

@@ -12,9 +12,9 @@ IsNumber = Callable[[str], bool]
 # A name begins with a letter, perhaps in a legacy encoding, or is the rule under a header.
 _NAME = re.compile(r"\W*([^\W\d]|\ufffd{2}).*|[-=:+]{3,}")
 _STAND_IN = re.compile(
-    r"""\W*(n[./]?[ad]|nat|null|none|nil|missing|masked|undefined|err|error|overflow|true|false)\W*
-    | \W*(inf|infinity|[qs]?nan)\b.* | \#.*[!?]      # with a stray sign or word; #DIV/0!
-    | (\S{1,12}\ ?[+-]?\d+|\D)[.,]\d+(e[+-]?\d+)?\)?  # EUR 1.5, np.float64(1.5), l.5
+    r"""\W*(n[./]?[ad]|nat|null|none|nil|missing|masked|undefined|true|false|(?-i:ERR(OR)?))\W*
+    | \W*(inf|infinity|[qs]?nan)\b.* | \#.*[!?]                 # with a stray sign or word; #DIV/0!
+    | ([^\s=_]{1,12}\ ?[+-]?\d+|[lo])[.,]\d+(e[+-]?\d+)?\)?     # EUR 1.5, np.float64(1.5), l.5
     """,
     re.IGNORECASE | re.VERBOSE,
 )

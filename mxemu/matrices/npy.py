@@ -42,7 +42,8 @@ def check_size(shape: tuple[int, ...], itemsize: int, what: str) -> None:
 
 
 @contextmanager
-def _reading(where: object) -> Iterator[None]:
+def reading(where: object) -> Iterator[None]:
+    """`blaming`, for what a library raises on damaged bytes too."""
     with blaming(where):
         try:
             yield
@@ -58,7 +59,7 @@ class StoredArray:
     def __init__(self, stream: IO[bytes], size: int, where: str) -> None:
         self._stream, self._where = stream, where
         self._whole: Array | None = None
-        with _reading(where):
+        with reading(where):
             self.shape, self._fortran, self.dtype = _read_header(stream)
             if self.dtype.hasobject:
                 raise InputError("it holds pickled Python objects, which mxemu never loads; save numbers")
@@ -81,7 +82,7 @@ class StoredArray:
         return rows
 
     def _read(self, shape: tuple[int, ...]) -> Array:
-        with _reading(self._where):
+        with reading(self._where):
             check_size(shape, self.dtype.itemsize, "the array")
             data = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
             for start in range(0, data.size, _READ_BYTES):
@@ -119,7 +120,7 @@ class Archive(ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
-        with ExitStack() as opened, _reading(path):
+        with ExitStack() as opened, reading(path):
             self._zip = opened.enter_context(zipfile.ZipFile(opened.enter_context(open_binary(path))))
             self.push(opened.pop_all())
         self.members = self._zip.infolist()
@@ -136,7 +137,7 @@ class Archive(ExitStack):
         return self._open(name, self)
 
     def _open(self, name: str, owner: ExitStack) -> StoredArray:
-        with _reading(self._path):
+        with reading(self._path):
             if name not in self.names:
                 raise unknown_name(
                     "array", name, self.names, "" if 0 < len(self.names) < 20 else "it is missing"

@@ -1,10 +1,8 @@
 """The lines of text files, as editors, shells and spreadsheets save them."""
 
 import gzip
-import io
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import NamedTuple
 
 from mxemu.errors import FileFormatError
 from mxemu.files import open_binary
+from mxemu.matrices.npy import reading
 
 MAX_LINE = 1 << 26
 GZIP_MAGIC = b"\x1f\x8b"
@@ -80,16 +79,11 @@ class Lines(ExitStack):
         super().__init__()
         position, self._number = start or Place()
         self._path = path
-        self._file = self.enter_context(open_binary(path))
-        is_gzip = first_bytes(path).startswith(GZIP_MAGIC)
-        stream = gzip.GzipFile(fileobj=self._file) if is_gzip else self._file
-        try:
+        opener = gzip.open if first_bytes(path).startswith(GZIP_MAGIC) else open
+        with reading(path), opener(path, "rb") as stream:
             encoding = json.detect_encoding(stream.read(4))
-        except (OSError, EOFError, zlib.error) as error:
-            self.close()
-            raise self._damaged(error) from error
         # Numbers are ASCII, so a title or comment in a legacy encoding does no harm.
-        self._stream = self.enter_context(io.TextIOWrapper(stream, encoding, errors="replace"))
+        self._stream = self.enter_context(opener(path, "rt", encoding=encoding, errors="replace"))
         self._stream.seek(position)
 
     def __iter__(self) -> Iterator[Line]:
@@ -97,22 +91,17 @@ class Lines(ExitStack):
 
     def whole(self) -> Iterator[Line]:
         """Every line, with its comment."""
-        try:
+        with reading(self._path):
             while text := self._stream.readline(MAX_LINE + 1):
                 self._number += 1
                 if len(text) > MAX_LINE:
                     raise fault(self._path, self._number, f"longer than the limit of {MAX_LINE:,} characters")
                 # A leading tab is kept: it can stand for an empty first field.
                 yield Line(self._number, text.lstrip("\ufeff").rstrip(PADDING))
-        except (OSError, EOFError, zlib.error) as error:
-            raise self._damaged(error) from error
 
     @property
     def place(self) -> Place:
         return Place(self._stream.tell(), self._number)
-
-    def _damaged(self, error: Exception) -> FileFormatError:
-        return FileFormatError(f"{self._path}: the file is damaged ({error})")
 
 
 def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:

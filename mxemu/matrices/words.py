@@ -5,10 +5,9 @@ A field's length tells hex from binary, and a format's own word from the fp32 wo
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
-from functools import cache
 
 import numpy as np
 
@@ -55,18 +54,12 @@ def value_of(field: str, *, decimal: bool = True) -> float | None:
         return value
     if match := _HEX_FLOAT.fullmatch(field):
         exact = int(match[1] + match[2], 16) * Fraction(2) ** (int(match[3]) - 4 * len(match[2]))
-        if exact.numerator >> 1024 >= exact.denominator or _rounded(exact) != exact:
-            raise InputError(f"{quoted(field)} is not exactly a float64")
-        return float.fromhex(field)
+        with suppress(OverflowError):
+            if abs(value := float.fromhex(field)) == exact:
+                return value
+        raise InputError(f"{quoted(field)} is not exactly a float64")
     special = math.inf if _INF.fullmatch(field) else math.nan if _NAN.fullmatch(field) else None
     return special and math.copysign(special, -1 if field[0] == "-" else 1)
-
-
-def _rounded(exact: Fraction) -> float:
-    try:
-        return float(exact)
-    except OverflowError:
-        return math.inf
 
 
 def looks_numeric(field: str) -> bool:
@@ -116,12 +109,6 @@ def _no_number(field: str, decimal: str) -> str:
     return cause + "; with bit patterns, pass --bits (in Python, bits=True)" * looks_like_word(field, None)
 
 
-@cache
-def _carrier(fmt: Format) -> Format:
-    """tf32 travels as a whole fp32 word, which the chip truncates."""
-    return FP32 if fmt is TF32 else fmt
-
-
 def _read_word(field: str, fmt: Format, notation: str) -> tuple[Format, int] | None:
     """A bit pattern and its format, which is `fmt` or fp32."""
     formats = (fmt, FP32) if fmt.bits < 32 and fmt.signed and not fmt.is_integer else (fmt,)
@@ -149,14 +136,12 @@ def _read_field(field: str, fmt: Format, notation: str) -> tuple[Format | None, 
         if not re.fullmatch(r"[+-]?[0-9]{1,11}", folded) or not fmt.smallest <= int(folded) <= fmt.largest:
             raise InputError(f"{quoted(field)} is not a value of {fmt}")
         return fmt, int(folded) % (1 << fmt.bits)
-    if not fmt.is_integer and (value := value_of(folded, decimal=False)) is not None:
-        return FP64 if math.isfinite(value) else None, int(np.float64(value).view(np.uint64))
-    if notation != "decimal" and (word := _read_word(folded, fmt, notation)):
-        return word
-    if notation == "decimal" and (value := value_of(folded)) is not None:
-        return None, int(np.float64(value).view(np.uint64))
+    if not fmt.is_integer and (value := value_of(folded, decimal=notation == "decimal")) is not None:
+        return FP64 if "x" in folded else None, int(np.float64(value).view(np.uint64))
     if notation == "decimal":
         raise InputError(f"{quoted(field)} is not a decimal number")
+    if word := _read_word(folded, fmt, notation):
+        return word
     raise InputError(
         f"{quoted(field)} is no {fmt} word ({2 * fmt.dtype.itemsize} hex or {fmt.bits} binary digits)"
         + " and no hex-float such as 0x1.8p+1" * (not fmt.is_integer)
@@ -165,7 +150,8 @@ def _read_field(field: str, fmt: Format, notation: str) -> tuple[Format | None, 
 
 def parse_words(fields: Sequence[str], fmt: Format, notation: str = "auto") -> Array:
     """The words of fields in any notation. Raises FieldError for one that the format cannot hold."""
-    return _parse(fields, _carrier(fmt), notation)[0]
+    # tf32 travels as a whole fp32 word, which the chip truncates.
+    return _parse(fields, FP32 if fmt is TF32 else fmt, notation)[0]
 
 
 def parse_results(fields: Sequence[str], fmt: Format, notation: str = "auto") -> tuple[Array, Array]:
@@ -178,42 +164,24 @@ def parse_results(fields: Sequence[str], fmt: Format, notation: str = "auto") ->
 
 def _parse(fields: Sequence[str], fmt: Format, notation: str) -> tuple[Array, Array]:
     """The words, and which of them were converted from another format. Each distinct field is read once."""
-    numbers: dict[str, int] = {}
-    inverse = np.array([numbers.setdefault(field, len(numbers)) for field in fields], np.intp)
-    distinct = list(numbers)
-
-    def blame(number: int, cause: str) -> FieldError:
-        return FieldError(int(np.argmax(inverse == number)), cause)
-
+    distinct: dict[str, int] = {}
+    inverse = np.array([distinct.setdefault(field, len(distinct)) for field in fields], np.intp)
     read: list[tuple[Format | None, int]] = []
     try:
         with ieee_mode():
             read.extend(_read_field(field, fmt, notation) for field in distinct)
     except InputError as error:
-        raise blame(len(read), str(error)) from None
+        raise FieldError(int(np.argmax(inverse == len(read))), str(error)) from None
     words = np.array([word for _, word in read], np.uint64)
-    converted = np.zeros(len(words), bool)
     for source in (FP32, FP64, None):
         if source is not fmt and (chosen := [i for i, entry in enumerate(read) if entry[0] is source]):
-            words[chosen] = _narrowed(words, chosen, source, fmt, distinct, blame)
-            converted[chosen] = True
+            words[chosen], events = convert(words[chosen], source or FP64, fmt, "rne")
+            if faults := [i for event, i in events.items() if source or event is not Event.INEXACT]:
+                index = int(np.argmax(inverse == chosen[min(faults)]))
+                reading = ", read as an fp32 word," if source is FP32 else ""
+                raise FieldError(index, f"{quoted(fields[index])}{reading} is not a value of {fmt}")
+    converted = np.array([source is not fmt for source, _ in read], bool)
     return words.astype(fmt.word_dtype)[inverse], converted[inverse]
-
-
-def _narrowed(
-    words: Array,
-    chosen: list[int],
-    source: Format | None,
-    fmt: Format,
-    fields: list[str],
-    blame: Callable[[int, str], FieldError],
-) -> Array:
-    narrowed, events = convert(words[chosen], source or FP64, fmt, "rne")
-    if faults := [index for event, index in events.items() if source or event is not Event.INEXACT]:
-        number = chosen[min(faults)]
-        reading = ", read as an fp32 word," if source is FP32 else ""
-        raise blame(number, f"{quoted(fields[number])}{reading} is not a value of {fmt}")
-    return narrowed
 
 
 def checked_words(array: Array, fmt: Format, name: str) -> Array:

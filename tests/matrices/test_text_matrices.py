@@ -35,6 +35,7 @@ FORMS = {
     "row numbers": "id,x,y,z\n1,1.5,-2.25,1234.5\n2,0.125,3,2e-07\n",
     "title with a number": "Weights of layer 3\n" + CLEAN.replace(",", " "),
     "Markdown": "| x | y | z |\n|---|---|---|\n| 1.5 | -2.25 | 1234.5 |\n| 0.125 | 3 | 2e-07 |\n",
+    "header with points": "x.1,t=0.5,error\n" + CLEAN,
     "named rows": "first,1.5,-2.25,1234.5\nsecond,0.125,3,2e-07\n",
     "trailing separators": CLEAN.replace("\n", ",\n") + ",,,\n",
     "NumPy's print": "[[ 1.5 -2.25 1234.5]\n [ 0.125 3. 2.e-07]]\n",
