@@ -167,7 +167,7 @@ class _Walk:
 
     def _never(self) -> Array:
         """The grid of a step that can change any term."""
-        return np.where(self.one, math.inf, 0)
+        return np.asarray(np.where(self.one, math.inf, 0))
 
 
 def share_of(rounding: str) -> float:

@@ -131,7 +131,7 @@ class _Tile:
         ks = node.ks
         pieces = (self._chained(ks[span]) for span in spans(ks.size, node.promote_every or max(ks.size, 1)))
         if self.block:
-            pieces = self._scaled(pieces, scale_blocks(node, node.promote_every, self.block))
+            return self._merged(self._scaled(pieces, scale_blocks(node, node.promote_every, self.block)))
         return self._merged(pieces)
 
     def in_any_order(self, start: Start) -> Ball:

@@ -23,11 +23,11 @@ _GAPS = range(60)
 
 
 class _Patterns(NamedTuple):
-    """In every step, the first `count` products are a * b and the rest are zero."""
+    """In every step, the first `filled` products are a * b and the rest are zero."""
 
     a: Array
     b: Array
-    count: Array
+    filled: Array
     c: Array
 
 
@@ -88,9 +88,9 @@ def _operands(unit: Unit, patterns: _Patterns, k: int) -> tuple[Array, Array, Ar
     keeps, of, run = unit.sparsity or (1, 1, 1)
     stored = np.arange(k) // run % of < keeps
     places = (np.cumsum(stored) - 1) % unit.step
-    a, b, count, c = (x[:, None, None] for x in patterns)
+    a, b, filled, c = (x[:, None, None] for x in patterns)
     return (
-        np.where(stored & (places < count), a, 0).astype(unit.a_format.dtype),
+        np.where(stored & (places < filled), a, 0).astype(unit.a_format.dtype),
         b.astype(unit.b_format.dtype).repeat(k, 1),
         c.astype(unit.c_format.dtype),
     )
@@ -105,4 +105,5 @@ def _shares(unit: Unit, a: Array, b: Array, c: Array) -> Array:
     error = exact_error(mfma(a, b, c, None, unit, scale_a=scale_a, scale_b=scale_b), a, b, c)
     with ieee_mode(), np.errstate(all="ignore"):
         problem = problem_of(a, b, c, scaled=True, scale_a=scale_a, scale_b=scale_b)
-        return np.nan_to_num(abs(error) / of_chain(problem, unit, strict=False).bound()).reshape(-1)
+        shares: Array = abs(error) / of_chain(problem, unit, strict=False).bound()
+    return np.nan_to_num(shares).reshape(-1)

@@ -187,7 +187,7 @@ def _traced(
 
 def _runs(unit: Unit, words: Words, kept: Array | None, split: int, chain: Chain) -> Iterator[_Run]:
     ks, outer = chain.ks, words.scales
-    blocks = scale_blocks(chain, chain.promote_every, outer.block) if outer else np.empty(0)
+    blocks = scale_blocks(chain, chain.promote_every, outer.block) if outer else np.empty(0, int)
     for i, span in enumerate(list(spans(ks.size, chain.promote_every or max(ks.size, 1))) or [slice(0)]):
         piece, word = _traced(unit, words, kept, split, ks[span])
         value = np.full(1, word, unit.d_format.word_dtype).view(unit.d_format.dtype)
@@ -225,8 +225,8 @@ def _product_sums(
     """The exact sum of the scaled products, as given and as read."""
     given_scales, read_scales = problem.block_scales, words.scales
     if (own := words.unit_scales) and unit.scaling:
-        values = (word_values(x, unit.scaling.format) for x in own[:2])
-        given_scales = read_scales = Scales(*values, own.block)
+        left, right = (word_values(x, unit.scaling.format) for x in own[:2])
+        given_scales = read_scales = Scales(left, right, own.block)
     # A sparse unit never reads the b that no stored entry names, even if it is NaN.
     ks = {k for piece in pieces for k in piece.ks if k >= 0}.union(np.flatnonzero(problem.a).tolist())
 
@@ -238,7 +238,7 @@ def _product_sums(
                 *([x.flat[k // scales.block] for x in scales[:2]] if scales else []),
             ]
 
-        return sum((prod(map(_fraction, factors(k))) for k in ks), Fraction(0))
+        return sum((prod(map(_fraction, factors(k)), start=Fraction(1)) for k in ks), Fraction(0))
 
     return total(problem.a, problem.b, given_scales), total(*_operands(words, unit), read_scales)
 
