@@ -52,6 +52,8 @@ class Reader:
         `units` give bit patterns their format. With none, `own_formats` finds it in the result.
         """
         formats = {name: _shared_format(units, name) for name in "abc"}
+        if self.packed and all(fmt and fmt.bits != 4 for fmt in (formats["a"], formats["b"])):
+            raise click.UsageError("--packed goes with a 4-bit format, such as --fmt e2m1")
         if len(files) > 1:
             a, b, *rest = (self.matrix(x, name, formats[name]) for x, name in zip(files, "abc", strict=False))
             return a, b, rest[0] if rest else None
@@ -85,7 +87,12 @@ class Reader:
         if skipped:
             note(f"{file}: skipped {', '.join(skipped)}")
         transposed = {"a": self.transpose_a, "b": self.transpose_b}.get(name.removeprefix("scale_"))
-        return values.mT if transposed and values.ndim > 1 else values
+        if not transposed or values.ndim < 2:
+            return values
+        # Only a square in the swizzled layout would still have a fitting shape.
+        if name.startswith("scale_") and values.shape[0] == values.shape[-1] and not len(values) % 32:
+            note(f"{file}: transposed as a plain matrix; if it is swizzled, save it flat")
+        return values.mT
 
 
 def _shared_format(units: Sequence[Unit], name: str) -> Format | None:

@@ -161,6 +161,7 @@ def test_outputs_that_overflow_are_counted_apart(tmp_path):
         ("a.npy b.npy --fmt int8", "int8"),
         ("a.npy b.npy --instruction sparse", "prune a"),
         ("a.npy b.npy --packed", "give one format"),
+        ("a.npy b.npy --packed --fmt fp16", "4-bit format"),
         ("--arch mi301", "unknown GPU 'mi301'"),
         ("--arch mi300x --fmt e4m3", "e4m3fnuz"),
         ("--fmt fp17", "unknown format 'fp17'"),

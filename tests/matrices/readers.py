@@ -3,6 +3,7 @@
 The property tests and tools/fuzz_readers.py share them.
 """
 
+import gzip
 import io
 import json
 from pathlib import Path
@@ -52,6 +53,8 @@ READERS = {
     "m.csv": (b'Title\n"x";y\n1,5;-2e3\nnan;0x1.8p1\n', mxemu.load_matrix),
     "m.txt": (b"# values\n0 1.5 -inf\n1 2 3\n", mxemu.load_matrix),
     "words.csv": (b"0x3f80,4000\n3f800000,0011111110000000\n", lambda path: mxemu.load_matrix(path, "bf16")),
+    "m.csv.gz": (gzip.compress(b"x,y\n1.5,2\n", mtime=0), mxemu.load_matrix),
+    "m.mtx": (b"%%MatrixMarket matrix coordinate real symmetric\n2 2 2\n1 1 2\n2 1 -.5\n", mxemu.load_matrix),
     "m.npy": (_saved(np.save, np.eye(2, dtype=np.float16)), lambda path: mxemu.load_matrix(path, "bf16")),
     "m.npz": (_saved(np.savez_compressed, a=np.eye(2)), mxemu.load_matrix),
     "x.dump": ((Path(__file__).parents[1] / "fixtures" / "dump-v1.dump").read_bytes(), _results),

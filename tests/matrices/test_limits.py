@@ -1,5 +1,6 @@
 """Files that claim too much, verification's memory, and writes that cannot finish."""
 
+import gzip
 import io
 import json
 import signal
@@ -104,6 +105,14 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINE", 1000)
     with pytest.raises(ValueError, match="line 2: longer than the limit of 1,000 characters"):
         mxemu.load_matrix(written(tmp_path / "m.csv", "1.5\n" + "1," * 1000))
+
+
+def test_gzipped_text_is_refused_once_it_passes_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("mxemu.matrices.npy.MAX_ELEMENTS", 1000)
+    monkeypatch.setattr(text, "_BATCH_CHARACTERS", 1000)
+    # Its damaged end is never reached.
+    with pytest.raises(ValueError, match="the limit is 1,000 elements"):
+        mxemu.load_matrix(written(tmp_path / "m.gz", gzip.compress(b"0.5 0\n" * 10**6)[:-9]))
 
 
 def test_verification_holds_a_few_chunks_at_a_time(tmp_path, monkeypatch):
