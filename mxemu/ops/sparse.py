@@ -1,17 +1,21 @@
 """A sparse instruction's a: which of its k are stored, and the operands that the kernels take."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, InputTypeError
 from mxemu.formats import Array, Format, Specials
-from mxemu.kernels.operands import Operands
+from mxemu.kernels.operands import Operands, spans
 from mxemu.ops.arrays import as_array
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.record import Sparsity, Unit
 
-# The kernels take K in whole multiples of this, which every pattern's group divides.
+# Every pattern stores 4 of each 8 k. An entry's *offset* is its k modulo 8, so that a byte's bits
+# stand for one period, and four offsets fill a 32-bit word.
 _PERIOD = 8
+_CHUNK = 1 << 14
 
 
 def sparse_operands(
@@ -24,35 +28,61 @@ def sparse_operands(
     """
     if unit.sparsity is None and kept is None:
         return dense
-    indices = kept_indices(unit, dense.a, kept, recorded=recorded)
-    stored = (*dense.a.shape[:-1], indices.shape[-1])
+    offsets = _offsets(unit, dense.a, kept, recorded)
+    stored = (*dense.a.shape[:-1], offsets.shape[-1])
     a, b = _padded(_distinct(dense.a), -1), _padded(_distinct(dense.b, -2), -2)
     return Operands(
-        a=np.broadcast_to(np.take_along_axis(a, indices, -1), stored),
+        a=np.broadcast_to(_gathered(a, offsets), stored),
         b=np.broadcast_to(b, (*dense.b.shape[:-2], b.shape[-2], dense.b.shape[-1])),
         scales=dense.scales and dense.scales._replace(block=dense.scales.block // 2),
         promotion=dense.promotion and dense.promotion._replace(block=dense.promotion.block // 2),
-        kept=np.broadcast_to(indices.astype(np.uint8), stored),
+        kept=np.broadcast_to(offsets, stored),
     )
 
 
 def kept_indices(unit: Unit, a: Array, kept: ArrayLike | None, *, recorded: bool = False) -> Array:
     """The checked k of a's stored entries, once K is padded. Its other axes broadcast to a's."""
+    offsets = _offsets(unit, a, kept, recorded)
+    return offsets + _period_starts(offsets.shape[-1])
+
+
+def _offsets(unit: Unit, a: Array, kept: ArrayLike | None, recorded: bool) -> Array:
     pattern = unit.sparsity
     if pattern is None:
         raise InputError(f"kept is for sparse instructions, and {unit} is dense{_sparse_sibling(unit)}")
-    nonzero = _is_nonzero(_padded(_distinct(a), -1), unit.a_format)
-    indices = _default_kept(nonzero, pattern)
-    if kept is not None:
+    nonzero = np.packbits(_is_nonzero(_padded(_distinct(a), -1), unit.a_format), -1, bitorder="little")
+    defaults = _default_offsets(pattern)
+    if kept is None:
+        offsets = defaults.view(np.uint32).take(np.ascontiguousarray(nonzero)).view(np.uint8)
+    else:
         given = _checked_kept(kept, a.shape, pattern)
-        _check_order(given, unit, recorded)
-        rows = np.broadcast_shapes(nonzero.shape[:-1], given.shape[:-1])
+        rows, count = np.broadcast_shapes(nonzero.shape[:-1], given.shape[:-1]), given.shape[-1]
+        offsets = np.empty((*rows, 4 * nonzero.shape[-1]), np.uint8)
+        offsets[..., :count] = given.astype(np.uint8) & 7
         # The padding holds only zeros, so it takes the lowest k.
-        parts = (given, indices[..., given.shape[-1] :])
-        indices = np.concatenate([np.broadcast_to(x, (*rows, x.shape[-1])) for x in parts], -1)
-        nonzero = np.broadcast_to(nonzero, (*rows, nonzero.shape[-1]))
-    _refuse_dropped(nonzero, indices, pattern, given=kept is not None)
-    return indices
+        offsets[..., count:] = defaults[0, 4 - (offsets.shape[-1] - count) :]
+        _check_order(offsets, unit, recorded)
+    bits = (np.uint8(1) << offsets).view(np.uint32)
+    stored = (bits | bits >> 8 | bits >> 16 | bits >> 24).astype(np.uint8)
+    if (dropped := nonzero & ~stored).any():
+        raise _not_stored(np.unpackbits(dropped, -1, bitorder="little"), pattern, given=kept is not None)
+    return offsets
+
+
+def _period_starts(count: int) -> Array:
+    return np.arange(count) // 4 * _PERIOD
+
+
+def _gathered(a: Array, offsets: Array) -> Array:
+    """a's stored entries. Rows are whole periods, so they are one run, taken in pieces that fit a cache."""
+    source = np.broadcast_to(a, (*offsets.shape[:-1], a.shape[-1])).reshape(-1)
+    flat, stored = offsets.reshape(-1), np.empty(offsets.size, a.dtype)
+    starts = _period_starts(min(flat.size, _CHUNK))
+    for part in spans(flat.size, _CHUNK):
+        stored[part] = source[2 * part.start : 2 * part.stop].take(
+            starts[: part.stop - part.start] + flat[part]
+        )
+    return stored.reshape(offsets.shape)
 
 
 def stored_count(k: int, pattern: Sparsity) -> int:
@@ -77,17 +107,17 @@ def _padded(words: Array, axis: int) -> Array:
 def _is_nonzero(words: Array, fmt: Format) -> Array:
     if fmt.is_integer or fmt.specials is Specials.FNUZ:
         return np.asarray(words != 0)
-    return np.asarray(fmt.magnitude(words) != 0)
+    return np.asarray(words & ((1 << fmt.magnitude_bits) - 1 << fmt.padding_bits) != 0)
 
 
-def _default_kept(nonzero: Array, pattern: Sparsity) -> Array:
+@cache
+def _default_offsets(pattern: Sparsity) -> Array:
+    """For each byte that marks a period's nonzero entries: their offsets, filled up with the lowest."""
     keeps, of, run = pattern
-    *rows, k = nonzero.shape
-    groups = k // (of * run)
-    used = nonzero.reshape(*rows, groups, of, run).any(-1)
-    runs = np.sort(np.argsort(~used, kind="stable")[..., :keeps]).astype(np.int32)
-    runs += of * np.arange(groups, dtype=np.int32)[:, None]
-    return np.asarray((runs[..., None] * run + np.arange(run, dtype=np.int32)).reshape(*rows, k // 2))
+    nonzero = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
+    used = nonzero.reshape(256, -1, of, run).any(-1)
+    runs = np.sort(np.argsort(~used, kind="stable")[..., :keeps]) + of * np.arange(used.shape[1])[:, None]
+    return np.asarray(runs[..., None] * run + np.arange(run), np.uint8).reshape(256, 4)
 
 
 def _checked_kept(kept: ArrayLike, shape: tuple[int, ...], pattern: Sparsity) -> Array:
@@ -112,42 +142,40 @@ def _checked_kept(kept: ArrayLike, shape: tuple[int, ...], pattern: Sparsity) ->
             f"kept{place} is {array[*place]}; in a {pattern} a, that entry's k is from {first[place[-1]]} to "
             f"{first[place[-1]] + span - 1}"
         )
-    return array.astype(np.int32)
+    return array
 
 
-def _check_order(kept: Array, unit: Unit, recorded: bool) -> None:
+def _check_order(offsets: Array, unit: Unit, recorded: bool) -> None:
     """AMD's chips use the two indices of a group as they are given. NVIDIA's are measured only in order."""
     assert unit.sparsity
     keeps, _, run = unit.sparsity
-    groups = kept.reshape(*kept.shape[:-1], kept.shape[-1] // (keeps * run), keeps, run)
-    starts = groups[..., 0]
+    size = keeps * run
+    first, last = offsets[..., ::size], offsets[..., size - run :: size]
     chip = ARCHITECTURES.get(unit.arch)
     any_order = chip is None or chip.vendor == "AMD"
-    rises = np.diff(starts)
-    for wrong, problem in (
-        (
-            (groups != (starts - starts % run)[..., None] + np.arange(run)).any((-1, -2)),
-            "must be aligned pairs",
-        ),
-        ((rises == 0).any(-1) & (not (recorded and any_order)), "must differ"),
-        ((rises < 0).any(-1) & (not any_order), f"must ascend on {unit.arch}"),
-    ):
+    faults = []
+    if run == 2:
+        seconds = offsets[..., 1::size], offsets[..., 3::size]
+        unpaired = ((first | last) & 1 == 1) | (seconds[0] != first + 1) | (seconds[1] != last + 1)
+        faults.append((unpaired, "must be aligned pairs"))
+    if keeps == 2 and not (recorded and any_order):
+        faults.append((first == last, "must differ"))
+    if not any_order:
+        faults.append((first > last, f"must ascend on {unit.arch}"))
+    for wrong, problem in faults:
         if wrong.any():
-            place = _first(wrong)
-            raise InputError(f"kept has {groups[*place].ravel().tolist()} in one group; its k {problem}")
+            *row, group = _first(wrong)
+            ks = (offsets[*row] + _period_starts(offsets.shape[-1]))[group * size :][:size]
+            raise InputError(f"kept has {ks.tolist()} in one group; its k {problem}")
 
 
-def _refuse_dropped(nonzero: Array, kept: Array, pattern: Sparsity, *, given: bool) -> None:
-    dropped = nonzero.copy()
-    np.put_along_axis(dropped, kept, False, -1)
-    if not dropped.any():
-        return
+def _not_stored(dropped: Array, pattern: Sparsity, *, given: bool) -> InputError:
     *row, k = _first(dropped)
     where = f"a is nonzero at k = {k}" + (f" of row {row}" if dropped.size > dropped.shape[-1] else "")
     if given:
-        raise InputError(f"{where}, which kept does not list; a must be zero outside kept")
+        return InputError(f"{where}, which kept does not list; a must be zero outside kept")
     span = pattern.of * pattern.run
-    raise InputError(
+    return InputError(
         f"{where}, and the entries from k = {k - k % span} to {k - k % span + span - 1} are too many for a "
         f"{pattern} instruction; prune a, or use a dense instruction"
     )
