@@ -20,7 +20,7 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoi
         checkpoint()
         room = INT32.largest - (ks.stop - ks.start) * largest
         if not saturates or max(int(total.max()), -int(total.min())) <= room:
-            total += _product(unit, operands, ks)
+            np.add(total, _product(unit, operands, ks), out=total, dtype=np.int32, casting="unsafe")
             continue
         for start in range(ks.start, ks.stop, unit.step):
             exact = _product(unit, operands, slice(start, min(start + unit.step, ks.stop))).astype(np.int64)
@@ -40,6 +40,7 @@ def _values(words: Array, fmt: Format) -> Array:
 
 
 def _product(unit: Unit, operands: Operands, ks: slice) -> Array:
+    """Whole numbers, in float32."""
     a = _values(operands.a[..., ks], unit.a_format)
     if operands.kept is not None:
         # Two entries may name one k. Their sum times its b is the sum of their products.
@@ -50,4 +51,4 @@ def _product(unit: Unit, operands: Operands, ks: slice) -> Array:
             where = named[..., place::4]
             np.put_along_axis(a, where, np.take_along_axis(a, where, -1) + stored[..., place::4], -1)
     product: Array = a @ _values(operands.b[..., ks, :], unit.b_format)
-    return product.astype(np.int32)
+    return product

@@ -3,7 +3,7 @@
 from functools import reduce
 from operator import add, or_
 
-from mxemu.kernels.simd.floats import is_finite, power_of_two, round_to_integer, shorten, with_sign_of
+from mxemu.kernels.simd.floats import is_finite, power_of_two, round_to_integer, shorten, to_int32, with_sign_of
 from mxemu.kernels.simd.guard import HIGHEST_SUM, LOWEST_BIT, OPERAND_WINDOW, TooWideError
 from mxemu.kernels.simd.ir import F32, F64, I32, Type, Value, Variable, maximum, minimum, where
 from mxemu.kernels.simd.terms import Number, Terms
@@ -15,7 +15,7 @@ _INT32_BITS = 26
 _LEAST_FLOAT32 = -149
 _BEYOND_OFFSETS = 17
 
-# So many products are worth a pass over the rows of their own.
+# So many products are worth a pass over the rows of their own, unless other sums can overlap with them.
 _LONG = 4
 
 
@@ -52,7 +52,7 @@ class _Alignment:
         return Number(count, self.exponent, self.top, self.finest)
 
     def _next_pass(self, *values: Value) -> list[Value]:
-        if sum(isinstance(term, Product) for term in self.node.terms) < _LONG:
+        if sum(isinstance(term, Product) for term in self.node.terms) < max(self.terms.unit.step, _LONG):
             return list(values)
         # Only what is used later is worth storing.
         names = ["top", *["exponent"] * (not self.node.round), *["found"] * (self.align.cut == "complement")]
@@ -121,21 +121,26 @@ class _Alignment:
     def _scales(self, real: Type) -> dict[int, Value]:
         return {bits: self._scale(bits, real) for bits in set(map(self.node.bits_of, self.node.terms))}
 
-    def _int32_runs(self) -> list[Value]:
-        """Sums of consecutive terms, as few as can be without an overflow."""
-        scales, runs, room = self._scales(F32), [], 0.0
+    def _partition(self) -> list[tuple[list[Term], float]]:
+        """The fewest runs of terms whose sums fit an int32, each with a bound on its sum."""
+        runs: list[tuple[list[Term], float]] = []
         for term in self.node.terms:
-            units = self._shifted(term) if self._is_count(term) else self._converted(term, scales)
-            units = units << self.finest - self.node.bits_of(term)
-            if self._bound(term) < room:
-                runs[-1], room = runs[-1] + units, room - self._bound(term)
-            else:
-                runs, room = [*runs, units], 2**31 - self._bound(term)
-        return [self._unmirrored(run) for run in runs]
+            some, bound = runs.pop() if runs and runs[-1][1] + self._bound(term) < 2**31 else ([], 0)
+            runs.append(([*some, term], bound + self._bound(term)))
+        return runs
+
+    def _int32_runs(self) -> list[Value]:
+        scales = self._scales(F32)
+
+        def units(term: Term) -> Value:
+            count = self._shifted(term) if self._is_count(term) else self._converted(term, scales)
+            return count << self.finest - self.node.bits_of(term)
+
+        return [self._unmirrored(reduce(add, map(units, some))) for some, _ in self._partition()]
 
     def _converted(self, term: Term, scales: dict[int, Value]) -> Value:
         scaled = self._scaled(term, scales, F32)
-        units = (scaled if self.rounding == "rz" else round_to_integer(scaled, self.rounding)).to(I32)
+        units = to_int32(scaled, self.rounding)
         moves = self.align.cut == "complement" and term is not self.node.terms[-1]
         return units + scaled.bits().shifted_down(31) if moves else units
 
@@ -175,8 +180,10 @@ class _Alignment:
             return wrapped
         # The runs' sum leaves int32 only when nearly all terms are as large as can be, with one sign.
         result = Variable(wrapped)
-        large = reduce(or_, map(abs, runs)) >> 31 - (len(runs) - 1).bit_length()
-        with self.top.function.when((large > 0).any()):
+        share = 1 << 31 - (len(runs) - 1).bit_length()
+        small_last = self._partition()[-1][1] <= share
+        beyond = reduce(or_, ((run + share) >> share.bit_length() for run in runs[: len(runs) - small_last]))
+        with self.top.function.when((beyond > 0).any()):
             result.set(self._finished(_in_float64(runs)))
         return result.get()
 

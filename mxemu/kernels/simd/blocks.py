@@ -29,6 +29,7 @@ from mxemu.kernels.simd.panels import (
     KEPT,
     LARGEST,
     LAST_PLACE,
+    MAX_LANES,
     OUTSIDE,
     SINGLES,
     TOTAL,
@@ -105,7 +106,7 @@ class _Findings(NamedTuple):
 
 class BlockCode:
     def __init__(self, chain: Chain) -> None:
-        self.chain, self.function = chain, Function(6)
+        self.chain, self.function = chain, Function(6, has_avx512=chain.lanes == MAX_LANES)
         self.block, self.rows, self.a, self.b, self.depth, self.opens_chain = self.function.arguments
 
     def _row(self, row: Value, block: Value | None = None) -> Value:
@@ -227,12 +228,14 @@ class BlockCode:
         return Factors(lambda k, real: self._value(panel, *place(k), real, lanes), exponent)
 
     def _columns(self, start: Value) -> Factors:
-        """b's factors. Any that a step wants widened are widened once, for all the rows to come."""
-        factors = self._factors(self.b, start)
-        if self.chain.has_doubles:
-            return factors
-        doubles = [factors.value(k, F64) for k in range(self.chain.unit.step)]
-        return factors._replace(value=lambda k, real: doubles[k] if real == F64 else factors.value(k, real))
+        """b's factors. Their exponents, and values that must be widened, are read once for all the rows."""
+        factors, ks = self._factors(self.b, start), range(self.chain.unit.step)
+        exponents, doubles = [factors.exponent(k) for k in ks], [factors.value(k, F64) for k in ks]
+
+        def value(k: int, real: Type) -> Value:
+            return doubles[k] if real == F64 and not self.chain.has_doubles else factors.value(k, real)
+
+        return Factors(value, exponents.__getitem__)
 
 
 class _Passes:

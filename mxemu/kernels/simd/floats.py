@@ -4,6 +4,7 @@ import math
 
 from mxemu.kernels.simd.ir import (
     F32,
+    I16,
     I32,
     INTEGERS,
     Operand,
@@ -19,6 +20,8 @@ from mxemu.kernels.simd.ir import (
 ABSENT = -5000
 """The exponent of a zero. Four of them add up within 16 bits, and one outweighs any three others."""
 
+# AVX-512 lets a conversion name its own rounding.
+_AVX512_MODES = {"rne": 8, "rd": 9, "ru": 10, "rz": 11}
 _TO_INTEGER = {"rne": "rint", "rna": "round", "rz": "trunc", "ru": "ceil", "rd": "floor"}
 
 
@@ -54,6 +57,15 @@ def round_to_integer(x: Value, rounding: str) -> Value:
         # Between two integers, the odd one is 1 above twice the floor of half.
         return where(intrinsic("floor", x).equals(x), x, intrinsic("floor", x * 0.5) * 2 + 1)
     return intrinsic(_TO_INTEGER[rounding], x)
+
+
+def to_int32(x: Value, rounding: str) -> Value:
+    if rounding == "rz":
+        return x.to(I32)
+    if rounding in _AVX512_MODES and x.function.has_avx512:
+        mode, everywhere = x.function.constant(_AVX512_MODES[rounding], I32), x.function.constant(-1, I16)
+        return x.by_registers("llvm.x86.avx512.mask.cvtps2dq.512", I32, x.function.constant(0, I32, 16), everywhere, mode)
+    return round_to_integer(x, rounding).to(I32)
 
 
 def round_normal(x: Value, bits: int, rounding: str) -> Value:
@@ -108,10 +120,14 @@ def round_to_odd_if_inexact(total: Value, error: Value) -> Value:
 
 def shorten(integer: Value, *, sticky: bool) -> Value:
     """An int32 as a float32: cut toward zero and, if `sticky`, made odd where that lost something."""
-    nearest = integer.to(F32)
-    kept = nearest.to(I32)
-    word = where(abs(kept) > abs(integer), nearest.bits() - 1, nearest.bits())
-    return (where(kept.equals(integer), word, word | 1) if sticky else word).as_float()
+    if integer.function.has_avx512:
+        mode = integer.function.constant(_AVX512_MODES["rz"], I32)
+        cut = integer.by_registers("llvm.x86.avx512.sitofp.round.v16f32.v16i32", F32, mode)
+    else:
+        # The leading bit, shifted by 24, clears the first bit to be lost. So the conversion rounds down.
+        size = abs(integer)
+        cut = with_sign_of(integer.as_float(), (size & ~(size >> F32.fraction_bits + 1)).to(F32))
+    return where(cut.to(I32).equals(integer), cut.bits(), cut.bits() | 1).as_float() if sticky else cut
 
 
 def three_sum(pair: Value, pair_error: Value, z: Value) -> tuple[Value, Value]:

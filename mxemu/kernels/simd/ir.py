@@ -139,6 +139,18 @@ class Value:
         lanes = self.lanes * self.type.bits // part.bits
         return self.function.emit(part, lanes, f"bitcast {self} to {_spelled(part, lanes)}")
 
+    def by_registers(self, name: str, result: Type, *others: "Value") -> "Value":
+        """An AVX-512 function of one register, applied to both of this value's."""
+        half, function = self.lanes // 2, self.function
+
+        def shuffled(x: Value, y: Value, lanes: range) -> Value:
+            mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+            return function.emit(x.type, len(lanes), f"shufflevector {x}, {y}, {mask}")
+
+        registers = (shuffled(self, self, range(first, first + half)) for first in (0, half))
+        low, high = (function.call_named(name, result, half, x, *others) for x in registers)
+        return shuffled(low, high, range(self.lanes))
+
     def any(self) -> "Value":
         """Whether some lane is true."""
         if self.lanes == 1:
@@ -232,7 +244,8 @@ class Variable:
 class Function:
     """A function named `main` from 64-bit integers to one."""
 
-    def __init__(self, arguments: int) -> None:
+    def __init__(self, arguments: int, *, has_avx512: bool = False) -> None:
+        self.has_avx512 = has_avx512
         self._numbers = count()
         self._slots: list[str] = []
         self._lines: list[str] = []

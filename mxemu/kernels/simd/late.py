@@ -5,7 +5,7 @@ term that nothing cancels, and the bits below the 31st matter only as a sticky b
 """
 
 from mxemu.formats import FP32
-from mxemu.kernels.simd.floats import binade, power_of_two, round_to_integer
+from mxemu.kernels.simd.floats import binade, power_of_two, to_int32
 from mxemu.kernels.simd.ir import F32, I32, Value, maximum, minimum, where
 from mxemu.kernels.simd.terms import Terms
 from mxemu.rules.datapath import Addend, Sum
@@ -50,7 +50,7 @@ def late_sum(terms: Terms, node: Sum) -> Value:
     scaled = c * power_of_two(_COUNT_BITS - top, F32)
     if node.terms[1].drop is not None:
         scaled = where(abs(scaled) < 0.5, 0, scaled)
-    total = count.value.shifted_down(shift) + round_to_integer(scaled, "rd").to(I32)
+    total = count.value.shifted_down(shift) + to_int32(scaled, "rd")
 
     # Where bits were shifted out, c lies in [2^29, 2^30). The first cut keeps three of them. The second
     # keeps two if the total reaches 2^29, and one if it reaches 2^30.
