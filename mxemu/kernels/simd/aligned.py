@@ -3,7 +3,14 @@
 from functools import reduce
 from operator import add, or_
 
-from mxemu.kernels.simd.floats import is_finite, power_of_two, round_to_integer, shorten, to_int32, with_sign_of
+from mxemu.kernels.simd.floats import (
+    is_finite,
+    power_of_two,
+    round_to_integer,
+    shorten,
+    to_int32,
+    with_sign_of,
+)
 from mxemu.kernels.simd.guard import HIGHEST_SUM, LOWEST_BIT, OPERAND_WINDOW, TooWideError
 from mxemu.kernels.simd.ir import F32, F64, I32, Type, Value, Variable, maximum, minimum, where
 from mxemu.kernels.simd.terms import Number, Terms

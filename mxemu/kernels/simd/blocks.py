@@ -11,7 +11,6 @@ from mxemu.kernels.simd.guard import Form, accumulator_window, forms, growth, st
 from mxemu.kernels.simd.ir import (
     F32,
     F64,
-    I8,
     I16,
     I32,
     I64,
@@ -214,12 +213,8 @@ class BlockCode:
         def place(k: int) -> tuple[Value, int]:
             if naming is None:
                 return start * lanes, k * lanes
-            kept = (self.a + (start * lanes + naming.row) + (KEPT + k * lanes)).load(I8).to(
-                I64, signed=False
-            ) & 7
-            if self.chain.unit.step % 4:
-                return ((start + k) // 4 * 8 + kept) * lanes, 0
-            return (start * 2 + kept) * lanes, k // 4 * 8 * lanes
+            address = self.a + (start * lanes + naming.row) * I16.size + (KEPT + k * lanes * I16.size)
+            return address.load(I16).to(I64, signed=False), 0
 
         def exponent(k: int) -> Value:
             index, offset = place(k)

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
 from mxemu.kernels.simd.guard import MAX_CHUNK
-from mxemu.kernels.simd.ir import F32, F64, I64, INTEGERS, Function, Type, Value, intrinsic, where
+from mxemu.kernels.simd.ir import F32, F64, I8, I16, I64, INTEGERS, Function, Type, Value, intrinsic, where
 from mxemu.kernels.simd.panels import KEPT, MAX_LANES, PANEL_BYTES
 
 # A tile's accumulators and its panels of a stay in the second-level cache.
@@ -218,8 +218,7 @@ class _TileCode(NamedTuple):
                 for row, rows in function.spans(self.rows, walk.lanes):
                     self._pack(a_panel(row), job.a, self.row + row, rows, k, given, padded)
                     if walk.gathers:
-                        origin, byte = self._at(job.kept, k, self.row + row), function.constant(1)
-                        self._gather(a_panel(row) + KEPT, job.kept, origin, given, rows, byte, padded)
+                        self._pack_kept(a_panel(row), self.row + row, rows, k, given, padded)
             for column, lanes in self._column_panels():
                 self._pack(b_panel, job.b, self.column + column, lanes, k, given, padded, 1 + walk.gathers)
                 if walk.paired:
@@ -250,6 +249,16 @@ class _TileCode(NamedTuple):
         origin, given, padded = self._at(side.words, k * spread, first), given * spread, padded * spread
         self._gather(words, side.words, origin, given, lanes, side.word_size, padded)
         side.decoder.call(words, scales, padded, panel)
+
+    def _pack_kept(
+        self, panel: Value, first: Value, rows: Value, k: Value, given: Value, padded: Value
+    ) -> None:
+        words, kept, lanes = self.scratch + _WORDS, self.job.kept, self.walk.lanes
+        self._gather(words, kept, self._at(kept, k, first), given, rows, self._function.constant(1), padded)
+        for entry in self._function.range(padded):
+            # Four stored entries come from eight consecutive k.
+            named = ((words + entry * lanes).load(I8, lanes) & 7).to(I16) + (entry // 4 * 8).to(I16)
+            (panel + KEPT + entry * (lanes * I16.size)).store(named * lanes)
 
     def _promote(self, totals: Value, pieces: Value, index: Value) -> None:
         function, width, words = self._function, self.walk.lanes, self.scratch + _WORDS

@@ -64,7 +64,9 @@ def to_int32(x: Value, rounding: str) -> Value:
         return x.to(I32)
     if rounding in _AVX512_MODES and x.function.has_avx512:
         mode, everywhere = x.function.constant(_AVX512_MODES[rounding], I32), x.function.constant(-1, I16)
-        return x.by_registers("llvm.x86.avx512.mask.cvtps2dq.512", I32, x.function.constant(0, I32, 16), everywhere, mode)
+        return x.by_registers(
+            "llvm.x86.avx512.mask.cvtps2dq.512", I32, x.function.constant(0, I32, 16), everywhere, mode
+        )
     return round_to_integer(x, rounding).to(I32)
 
 

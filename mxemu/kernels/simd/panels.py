@@ -33,8 +33,9 @@ EXPONENTS = SINGLES + _ENTRIES * F32.size
 # Each exponent twice in 32 bits: x86 spreads those over a register as it loads them, unlike 16.
 TWIN_EXPONENTS = EXPONENTS + _ENTRIES * I16.size
 DOUBLES = TWIN_EXPONENTS + _ENTRIES * I32.size
+# For each stored entry of a sparse a, where its k starts in b's panel.
 KEPT = DOUBLES + _ENTRIES * F64.size
-PANEL_BYTES = KEPT + _ENTRIES
+PANEL_BYTES = KEPT + _ENTRIES * I16.size
 
 
 class Reading(NamedTuple):
