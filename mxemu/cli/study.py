@@ -27,6 +27,9 @@ from mxemu.studies.targets import choose_targets, format_label
 
 Decorator = Callable[[Callable[..., None]], Any]
 
+# Columns' headers, for a terminal of 80 columns.
+_SHORTER = {"first_differing_token": "text_parts_at"}
+
 
 class _Count(click.IntRange):
     """A whole number, which may be written as 1e6."""
@@ -228,6 +231,7 @@ def _run(
         return
     click.echo(plain(caption))
     numbers = [name for name in table[0] if not all(isinstance(row[name], str) for row in table)]
-    print_table(list(table[0]), [list(map(shown, row.values())) for row in table], right=numbers)
+    headers = [_SHORTER.get(name, name) for name in table[0]]
+    print_table(headers, [list(map(shown, row.values())) for row in table], right=numbers)
     earlier = f", {outcome.resumed} of them from an earlier run" if outcome.resumed else ""
     click.echo(plain(f"\nPoints: {outcome.points}{earlier}. Report: {files['report']}"))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mxemu.errors import InputError
 from mxemu.formats import BF16, E4M3, E5M2, FP16, FP32, TF32, Format, FormatLike, format_named
+from mxemu.kernels.gpu.devices import DeviceLike, device_named
 from mxemu.ops.arrays import checked_threads
 from mxemu.ops.gemm import gemm
 from mxemu.torch.scopes import Scope, current_scope, in_backward
@@ -47,7 +48,7 @@ class Chip:
         plan: Plan | None,
         instruction: str | None,
         threads: int | None,
-        device: str | None,
+        device: DeviceLike,
     ) -> None:
         found = chip_or_unit(arch)
         self.arch = found if isinstance(found, Unit) else found.name
@@ -55,7 +56,11 @@ class Chip:
         known = ARCHITECTURES.get(self.name)
         self.vendor = known.vendor if known else None
         self.eight_bit = known.eight_bit if known else (E4M3, E5M2)
-        self.instruction, self.threads, self.device = instruction, checked_threads(threads), device
+        self.instruction, self.threads, self.device = (
+            instruction,
+            checked_threads(threads),
+            device_named(device),
+        )
         self.convert_fp8 = convert_fp8
         self.plan, self.plan_given = checked_plan(plan), plan is not None
         self.tf32_rounding = self.plan.input_rounding or ("rna" if self.vendor == "NVIDIA" else "rz")
@@ -79,6 +84,9 @@ class Chip:
         chosen = self.unit_for(a, b, kernel)
         if a.dtype == torch.float16 and chosen.a_format is BF16:
             a, b = _truncated(a), _truncated(b)
+        elif self.device and a.dtype == torch.float32 and chosen.a_format in (BF16, FP16):
+            # gemm would round them on the host.
+            a, b = (x.to(torch.bfloat16 if chosen.a_format is BF16 else torch.float16) for x in (a, b))
         elif self._accumulates_in_fp16(kernel) and a.dtype == out == torch.float16:
             chosen = self.unit(FP16, acc=FP16)
             factors = {name: x for name in ("alpha", "beta") if (x := keywords.get(name)) is not None}
@@ -106,7 +114,9 @@ class Chip:
             remark = f"{remark}, {plan}"
         # Autograd records the operator above us, so gemm need not warn of a cut graph.
         with torch.no_grad():
-            result = gemm(a, b, None, chosen, plan=plan, out=out, threads=self.threads, **keywords)
+            result = gemm(
+                a, b, None, chosen, plan=plan, out=out, threads=self.threads, device=self.device, **keywords
+            )
         self.used.append((chosen, remark))
         return result
 

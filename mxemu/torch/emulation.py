@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from mxemu.errors import InputError
 from mxemu.formats import TF32, FormatLike
+from mxemu.kernels.gpu.devices import DeviceLike
 from mxemu.ops.quantize import Block
 from mxemu.torch import functions, operators
 from mxemu.torch.chip import BASELINE, CannotEmulate, Chip
@@ -47,7 +48,7 @@ def emulate(
     plan: Plan | None = None,
     instruction: str | None = None,
     threads: int | None = None,
-    device: str | None = None,
+    device: DeviceLike = None,
 ) -> "Emulation":
     """A context in which PyTorch's matrix products, forward and backward, are `mxemu.gemm`'s on this GPU.
 
@@ -69,7 +70,7 @@ def emulate(
         plan: The schedule of every product on the matrix unit.
         instruction: As in `mfma`.
         threads: As in `mfma`.
-        device: As in `mfma`: "cuda" computes the same bits on a GPU.
+        device: As in `mfma`: "cuda" computes the same bits on a GPU. `linear` still quantises on the host.
 
     Returns:
         The context. Print it for a report. A product left to PyTorch raises `NotEmulatedWarning`.

@@ -17,7 +17,7 @@ Ranks = tuple[int, int]
 
 def mm(ranks: Ranks, chip: Chip, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     require(conform(ranks, a, b) and a.dtype == b.dtype)
-    return chip.multiply(a, b, out_dtype or a.dtype, _kernel(b))
+    return _multiply(chip, a, b, out_dtype or a.dtype)
 
 
 def addmm(
@@ -38,7 +38,7 @@ def addmm(
         and all(n in (1, size) for n, size in zip(c.shape[::-1], shape[::-1], strict=False))
     )
     alpha = None if alpha == 1 else alpha
-    return chip.multiply(a, b, out_dtype or a.dtype, _kernel(b), c=c, alpha=alpha, beta=beta)
+    return _multiply(chip, a, b, out_dtype or a.dtype, c, alpha=alpha, beta=beta)
 
 
 def addbmm(chip: Chip, c: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
@@ -121,5 +121,12 @@ def conform(ranks: Ranks, a: Tensor, b: Tensor) -> bool:
     return a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-min(b.ndim, 2)]
 
 
-def _kernel(b: Tensor) -> Kernel:
-    return Kernel.NO_MATRIX_UNIT if b.ndim == 1 else Kernel.BLAS
+def _multiply(
+    chip: Chip, a: Tensor, b: Tensor, out: torch.dtype, c: Tensor | None = None, **factors: Any
+) -> Tensor:
+    if b.ndim > 1:
+        return chip.multiply(a, b, out, c=c, **factors)
+    # BLAS's gemv and dot. They go in as matrices, which can stay on a device.
+    column = None if c is None else c[..., None]
+    y = chip.multiply(torch.atleast_2d(a), b[:, None], out, Kernel.NO_MATRIX_UNIT, c=column, **factors)
+    return y.reshape(a.shape[:-1])

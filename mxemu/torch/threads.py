@@ -34,5 +34,5 @@ def watching_threads(missed: Callable[[], None]) -> Iterator[None]:
         threading.setprofile(previous)
     for thread in started:
         # Daemons are the likes of progress bars and data loaders; the kernels' own threads are named.
-        if not (thread.daemon or thread.name == "mxemu" or thread in _have_entered):
+        if not (thread.daemon or thread.name.startswith("mxemu") or thread in _have_entered):
             missed()

@@ -16,6 +16,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["<unknown>", *(f"=<b>{number}" for number in range(1, 200))]
 TOKENS = torch.arange(1, 13)[None]
 TEXT = " ".join(WORDS[1:13])

@@ -19,6 +19,7 @@ def normal(*shape, dtype=torch.bfloat16, grad=False):
     return torch.randn(shape).to(dtype).requires_grad_(grad)
 
 
+@torch.no_grad()
 def coarse(a, b, **keywords):
     return gemm(a, b, None, COARSE, out="bf16", **keywords)
 

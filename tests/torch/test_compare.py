@@ -55,6 +55,7 @@ def test_every_run_starts_alike_and_leaves_no_trace():
     assert not model[1].running_mean.any() and not model[1]._forward_hooks
 
 
+@pytest.mark.slow
 def test_a_deep_model_is_reported_by_its_outer_modules():
     transformers = pytest.importorskip("transformers", reason="needs the torch extra")
     config = transformers.GPT2Config(vocab_size=99, n_positions=32, n_embd=64, n_layer=4, n_head=2)

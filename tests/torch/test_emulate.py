@@ -213,6 +213,7 @@ def test_a_malformed_call_fails_as_it_does_in_pytorch(call):
         ("b200", {"linear": "mxfp4", "block": "row"}, "blocks of 32"),
         ("b200", {"linear": "mxfp4", "exclude": ["lm_head"]}, "modules or weights"),
         ("b200", {"block": "row"}, "give linear= too"),
+        ("h100", {"device": "gpu"}, "unknown device"),
         ("h100", {"backward_fmt": "tf32"}, "backward_fmt must be"),
         ("h100", {"plan": "promoted"}, "mxemu.Plan"),
         ("h100", {"instruction": "tcgen05.mma"}, "no instruction"),
@@ -260,7 +261,7 @@ def test_a_layer_of_gpt2_equals_a_direct_gemm(arch):
     layer.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
     with torch.no_grad(), emulate(arch) as run:
         model(torch.arange(32)[None])
-    assert_bitwise(seen[1], gemm(seen[0], layer.weight, "bf16", arch, bias=layer.bias, out="bf16"))
+    assert_bitwise(seen[1], gemm(seen[0], layer.weight.data, "bf16", arch, bias=layer.bias.data, out="bf16"))
     assert run.emulated == {"addmm": 8, "_scaled_dot_product_flash_attention_for_cpu": 2, "mm": 1}
 
 

@@ -12,7 +12,6 @@ from tests.torch.coarse import COARSE, F, emulate, nn, normal, nothing_passes_si
 
 pytestmark = [nothing_passes_silently, pytest.mark.usefixtures("seeded")]
 
-transformers = pytest.importorskip("transformers", reason="needs the torch extra")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
@@ -125,6 +124,7 @@ def test_a_unit_stands_for_its_scheme():
 
 
 def mixtral(dtype):
+    transformers = pytest.importorskip("transformers", reason="needs the torch extra")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(vocab_size=50, num_hidden_layers=1, num_local_experts=4, **sizes)
     return transformers.MixtralForCausalLM(config).to(dtype)
@@ -138,6 +138,7 @@ def mixtral(dtype):
         ("b200", torch.bfloat16, {"linear": "mxfp8"}),
     ],
 )
+@pytest.mark.slow
 def test_mixtral_trains_with_no_product_skipped(arch, dtype, options):
     model, tokens = mixtral(dtype), torch.arange(12)[None]
     weights = model.model.layers[0].mlp.experts.down_proj

@@ -153,3 +153,18 @@ def test_cuda_autocast_on_cpu_tensors_is_warned_about():
         torch.autocast("cuda"),
     ):
         x @ x
+
+
+@pytest.mark.slow
+def test_a_device_gives_the_same_bits(monkeypatch):
+    pytest.importorskip("triton", reason="needs the triton extra")
+    layer, x = nn.Linear(32, 3), torch.randn(2, 32)
+
+    def results(**device):
+        with emulate("v100", fmt="fp16", **device), torch.no_grad():
+            return [layer(x), x @ x[0]]
+
+    expected = results()
+    monkeypatch.setattr("mxemu.ops.gemm.solve", lambda *_, **__: pytest.fail("it went by the host"))
+    for actual, wanted in zip(results(device="interpreter"), expected, strict=True):
+        assert_bitwise(actual, wanted)

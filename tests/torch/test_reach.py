@@ -114,7 +114,7 @@ def test_the_innermost_context_decides_alone():
         second = a @ a.T
     first.sum().backward()
     assert_bitwise(first, coarse(a, a.T))
-    assert_bitwise(second, gemm(a, a.T, "bf16", "mi300x", out="bf16"))
+    assert_bitwise(second, gemm(a.data, a.data.T, "bf16", "mi300x", out="bf16"))
     assert_bitwise(untouched, single @ single)
     assert (inner.emulated, outer.emulated) == ({"mm": 3}, {"mm": 1})
 
