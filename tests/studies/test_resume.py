@@ -14,6 +14,7 @@ from distributed import Client
 from threadpoolctl import threadpool_limits
 
 import mxemu
+from mxemu.files import locked
 from mxemu.studies.folder import Folder
 from mxemu.studies.run import run_study
 from mxemu.studies.solver import Solver
@@ -170,3 +171,9 @@ def test_a_newer_folder_is_refused(study, folder):
     folder.mkdir()
     (folder / "settings.json").write_text('{"format": "mxemu.study", "version": 2}')
     assert "version 2 is newer" in study(TINY, status=2).stderr
+
+
+def test_a_second_study_in_one_folder_is_refused(study, folder):
+    with locked(folder):
+        assert "another run" in study("accumulation --max-k 10 --force", status=2).stderr
+    assert not folder.exists()
