@@ -1,8 +1,9 @@
 """The interpreter's operations, where the stock ones differ from a GPU's."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import triton.language as tl
@@ -34,19 +35,18 @@ class Record(Protocol):
     def approximation(self, what: str) -> None: ...
 
 
-class _Factors(NamedTuple):
-    x: TensorHandle
-    y: TensorHandle
-
-
 class Builder(InterpreterBuilder):  # type: ignore[misc]
-    """A result that the compiler may merge into an addition says so in its `attr`: "fold" or "factors"."""
+    """A product that the compiler would merge into an addition keeps its factors in its `attr`."""
 
     def __init__(
         self, chip: Architecture, options: Any, compiled: Compiled, site: Callable[[], Site], record: Record
     ) -> None:
         super().__init__()
-        self.chip, self.options, self.compiled, self.site, self.record = chip, options, compiled, site, record
+        self.chip, self.compiled, self.site, self.record = chip, compiled, site, record
+        # Its checks of overflow cost more than the arithmetic, and only assert under `debug`.
+        self.options = dataclasses.replace(options, sanitize_overflow=options.debug and options.sanitize_overflow)
+        if compiled.adds_dots:
+            record.approximation("a tl.sum of products, which the compiler turns into a dot")
 
     # Matrix products
 
@@ -146,7 +146,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_fmul(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
         product = self.binary_op(x, y, np.multiply)
         if self.options.enable_fp_fusion:
-            product.set_attr("factors", _Factors(x, y))
+            product.set_attr("factors", (x, y))
         return product
 
     def create_fadd(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
@@ -161,9 +161,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def _contracted(self, x: TensorHandle, y: TensorHandle, plain: TensorHandle, sign: int) -> TensorHandle:
         """x + sign * y, with one rounding if either is a product."""
         if factors := x.attr.get("factors"):
-            fused = self._fma(_widened(factors.x), _widened(factors.y), sign * _widened(y), x.dtype)
+            fused = self._fma(*map(_widened, factors), sign * _widened(y), x.dtype)
         elif factors := y.attr.get("factors"):
-            fused = self._fma(sign * _widened(factors.x), _widened(factors.y), _widened(x), x.dtype)
+            fused = self._fma(sign * _widened(factors[0]), _widened(factors[1]), _widened(x), x.dtype)
         else:
             return plain
         if not np.array_equal(fused.data, plain.data, equal_nan=True):

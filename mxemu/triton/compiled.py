@@ -60,6 +60,8 @@ class Compiled(NamedTuple):
     lowerings: dict[Site, list[Lowering]]
     folded: frozenset[Site]
     """The dots that start from the addend of the sum around them."""
+    adds_dots: bool
+    """Whether the compiler made a dot of a sum over a broadcast product."""
 
 
 class Specialisation:
@@ -85,13 +87,14 @@ class Specialisation:
             module = self.source.make_ir(backend.target, options, *helpers, context)
 
         # The "ttir" stage starts with these passes, of which the last folds.
-        unfolded = _dots_from_zero(_after(module, passes.common.add_inliner, passes.common.add_canonicalizer))
-        folded = frozenset(unfolded - _dots_from_zero(_after(module, passes.ttir.add_combine)))
+        written = _after(module, passes.common.add_inliner, passes.common.add_canonicalizer)
+        combined = _after(module, passes.ttir.add_combine)
+        folded = frozenset(_dots_from_zero(written) - _dots_from_zero(combined))
         code = stages["ttgir"](stages["ttir"](module, {}), {}).str()
         lowerings: dict[Site, list[Lowering]] = {}
         for site, dot in _dots(code):
             lowerings.setdefault(site, []).append(_lowering(dot, code))
-        return Compiled(lowerings, folded)
+        return Compiled(lowerings, folded, len(_DOT.findall(combined)) > len(_DOT.findall(written)))
 
 
 def _call_with_site(generator: Any, node: ast.Call, *rest: Any, stock: Any = CodeGenerator.call_Function) -> Any:

@@ -35,8 +35,8 @@ def emulate(gpu: str, *, config: ChooseConfig | None = None) -> "Emulation":
 
     Args:
         gpu: An architecture, target or product, such as "mi300x".
-        config: Picks an autotuned kernel's `triton.Config` from the list that is left after pruning.
-            By default it is the first that compiles; nothing is timed.
+        config: Picks an autotuned kernel's `triton.Config` from its whole list. By default the list is
+            pruned as on a GPU, and the first that compiles runs; nothing is timed.
 
     Raises:
         InputError: Triton does not compile for this GPU.
@@ -130,8 +130,9 @@ class Emulation:
             _IN_USE,
             patch.object(tuner, "nargs", dict(zip(tuner.arg_names, args, strict=False)), create=True),
         ):
-            configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
-            configs = [self._config(configs)] if self._config else configs
+            configs = tuner.configs
+            if len(configs) > 1:
+                configs = [self._config(list(configs))] if self._config else tuner.prune_configs(kwargs)
             for config in configs:
                 if not isinstance(config, triton.Config):
                     raise InputTypeError(f"the config function must return a triton.Config, not {config!r}")

@@ -109,7 +109,8 @@ def test_kpack_permutes_k(size, lanes):
 def test_input_precision(gpu):
     a, b = matrices("fp32", k=64)
     with emulate(gpu):
-        default, ieee = matmul(a, b), matmul(a, b, PRECISION="ieee")
+        default, ieee = torch.empty(64, 64), matmul(a, b, PRECISION="ieee")
+        biased_kernel[(1,)](a, b, torch.zeros(64, 64), default, default, "once", 0)
     assert same_bits(ieee, mxemu.gemm(a, b, "fp32", "ieee"))
     assert same_bits(default, ieee if gpu == "rdna4" else mxemu.gemm(a, b, "tf32", gpu))
 
@@ -294,3 +295,16 @@ def test_block_pointers_run_where_the_compiler_has_them():
         else:
             block_pointer_kernel[(1,)](a, b, d, 50, 100)
             assert same_bits(d, mxemu.gemm(a, b, "bf16", "mi300x"))
+
+
+@triton.jit
+def summing_kernel(A, B, C):
+    places = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(C + places, tl.sum(tl.load(A + places)[:, :, None] * tl.load(B + places)[None, :, :], 1))
+
+
+def test_a_dot_that_only_the_compiler_sees_is_reported():
+    a, b = matrices("fp32", 32, 32, 32)
+    with emulate("a100") as record:
+        summing_kernel[(1,)](a, b, torch.empty(32, 32))
+    assert any("turns into a dot" in what for what in record.approximate)

@@ -55,7 +55,7 @@ class Device(NamedTuple):
                 dataclasses.replace(builder.options, sanitize_overflow=False),
             )
             try:
-                interpreter.InterpretedFunction(_function(source))[(programs,)](*arguments)
+                interpreter.GridExecutor(_function(source), [], (programs,))(*arguments)
             finally:
                 builder.options = options
 
