@@ -7,6 +7,7 @@ from .analysis.exact import exact_matmul as exact_matmul
 from .analysis.explain import explain as explain
 from .analysis.identify import identify as identify
 from .errors import ConversionWarning as ConversionWarning
+from .errors import FileWarning as FileWarning
 from .errors import MxemuError as MxemuError
 from .matrices.loading import load_matrix as load_matrix
 from .ops.casting import cast as cast
