@@ -10,7 +10,7 @@ from mxemu.analysis.diagnosis import diagnose
 from mxemu.analysis.exact import as_float64, ulp_distance
 from mxemu.analysis.request import listed_archs, possible_units
 from mxemu.errors import InputError, InputTypeError
-from mxemu.formats import INT32, Array, Format, FormatLike, FormatsLike, format_of_dtype
+from mxemu.formats import Array, Format, FormatLike, FormatsLike, format_of_dtype
 from mxemu.kernels.operands import spans
 from mxemu.ops.arrays import as_array, checked_threads, warn
 from mxemu.ops.gemm import is_scaled, solve_at
@@ -56,7 +56,7 @@ def assert_gemm_sample(
 ) -> None:
     """`assert_bitwise` against `mxemu.gemm` at a seeded sample of the outputs. The rest are not computed.
 
-    It takes all of `gemm`'s arguments, and raises its errors. `out` defaults to the format of `actual`.
+    It takes `gemm`'s arguments but `device`, and raises its errors. `out` defaults to the format of `actual`.
     `samples` is the number of outputs, and `seed` chooses them.
     """
     __tracebackhide__ = True
@@ -93,7 +93,7 @@ def assert_gemm_close(
     """Pass what any correct kernel gives on these GPUs, whatever its order of k; fail with a diagnosis.
 
     Each output must lie within a rigorous bound of the exact result: see docs/bounds.md. A `UserWarning`
-    says if that bound is too wide to tell most outputs from zero.
+    says if that bound is too wide to tell most outputs from zero, or to rule out k that seem to be lost.
 
     Args:
         actual: The kernel's output, as an array or a tensor.
@@ -130,7 +130,9 @@ def assert_gemm_close(
     )
     if not found.within:
         raise AssertionError(str(found))
-    if 2 * found.blind > found.outputs:
+    if miscounts := [culprit.text for culprit in found.culprits if culprit.ks]:
+        warn(f"the errors are within the bound, yet fit this fault: {miscounts[0]}", UserWarning)
+    elif 2 * found.blind > found.outputs:
         advice = "" if plan else "; give the kernel's plan=, such as Plan.preset('promoted'), or a shorter K"
         warn(
             f"the bound is too wide to judge {found.blind:,} of {found.outputs:,} outputs{advice}",
@@ -139,7 +141,7 @@ def assert_gemm_close(
 
 
 def _out(actual: Array, out: FormatLike | None) -> FormatLike | None:
-    return out if out is not None else INT32 if actual.dtype == INT32.dtype else format_of_dtype(actual.dtype)
+    return format_of_dtype(actual.dtype) if out is None else out
 
 
 def _require_shape(actual: Array, shape: Dimensions) -> None:

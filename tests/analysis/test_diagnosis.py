@@ -169,6 +169,24 @@ def test_unwritten_and_garbled_outputs_are_not_blamed_on_k():
             assert not found.within and causes(found) == expected
 
 
+def test_the_lost_tail_is_named_even_where_the_bound_allows_it():
+    ones = np.ones((1, 11528), np.float16)
+    found = diagnosis(np.float16([[11520]]), ones, ones.T, arch="rdna3")
+    assert found.within and causes(found) == [("dropped", range(11520, 11528))]
+    assert not diagnosis(np.float32([1]), np.array([[1, 2.0**-24]]), np.ones(2), arch="rdna3").culprits
+
+
+def test_a_forgotten_bias_is_named():
+    found = diagnosis(over(np.r_[:1024]), A, B, bias=factors(24), c=1, beta=0)
+    assert causes(found) == [("addend",)] and "bias" in found.culprits[0].text
+
+
+def test_a_dropped_k_that_hides_within_a_wide_bound_gets_a_warning():
+    a, b = operands("e4m3", 32, 256, 32, spread=0)
+    with pytest.warns(UserWarning, match="k = 255 is dropped"):
+        assert_gemm_close(gemm(a[:, :255], b[:255], "e4m3", "h100"), a, b, "e4m3", "h100")
+
+
 def test_a_plan_allows_its_own_losses_and_nothing_more():
     plan = Plan(splits=8, running_sum="bf16")
     d = gemm(A, B, "fp16", "h100", plan=plan, out="bf16")

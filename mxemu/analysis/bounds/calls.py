@@ -107,6 +107,8 @@ def _in_any_order(problem: Problem, units: list[Unit], plan: Plan, strict: bool)
     unit = units[0]
     words = Words.of(problem, unit, plan.input_rounding, strict=strict)
     epilogue = _wide_epilogue(problem, unit, plan)
+    if strict:
+        problem.terms_for(unit).rounded(epilogue.working, strict=True)
     block = words.scales.block if words.scales else None
 
     def shuffled(a: Side, b: Side) -> Ball:

@@ -143,7 +143,7 @@ class _Walk:
             # The whole sum can go. Twice, because m may stand for the power of two below it.
             self.grids.append(self._never())
             error = error + 2 * (magnitude + error)
-        return error
+        return np.asarray(error)
 
     def _reach(self, node: Sum) -> float:
         """A bound on an aligned sum over 2^E."""
@@ -167,7 +167,7 @@ class _Walk:
 
     def _never(self) -> Array:
         """The grid of a step that can change any term."""
-        return np.asarray(np.where(self.one, math.inf, 0))
+        return np.where(self.one, math.inf, 0)
 
 
 def share_of(rounding: str) -> float:

@@ -19,13 +19,15 @@ from mxemu.units.record import Unit
 
 _SAMPLE, _SAMPLED_PRODUCTS = 256, 1 << 20
 # A fault is named if it leaves this share of the error; with few outputs, which fit by chance, far less.
-_MANY, _LEFT, _LEFT_OF_FEW = 16, 1 / 5, 1 / 500
+_MANY, _LEFT, _LEFT_OF_FEW = 16, 1 / 5, 1e-4
+# With fewer outputs than this, some range of k fits exactly by chance.
+_SEVERAL = 6
 _NARROWER = (FP32, TF32, BF16, E4M3, E5M2)
 
 
 class Culprit(NamedTuple):
     kind: str
-    """"dropped", "doubled", "truncation", "precision", "factor", "zeros" or "not finite"."""
+    """"dropped", "doubled", "truncation", "precision", "addend", "factor", "zeros" or "not finite"."""
     text: str
     ks: tuple[range, ...] = ()
     """The k that were dropped or doubled."""
@@ -54,9 +56,9 @@ def culprits_of(problem: Problem, unit: Unit, plan: Plan, errors: Errors) -> lis
     if count := int((bad & np.isfinite(d) & ~np.isfinite(exact)).sum()):
         found.append(Culprit("not finite", f"{count:,} outputs hide an Inf or a NaN among their operands"))
     suspects = bad & usable if bad.any() else usable
-    if not (suspects & (error > 0)).any():
+    if not (suspects & (error > 0)).any() or not (bad.any() or d[suspects].any()):
         return found
-    if bad.any() and not d[suspects].any():
+    if not d[suspects].any():
         return [*found, Culprit("zeros", "the bad outputs are all zero, as if they were never written")]
 
     sample = _Sample(problem, unit, plan, errors, suspects)
@@ -71,7 +73,7 @@ class _Sample:
         places = np.flatnonzero(among)
         size = min(max(_SAMPLED_PRODUCTS // max(problem.shape.k, 1), _MANY), _SAMPLE, places.size)
         places = np.random.default_rng(0).choice(places, size, replace=False)
-        self.problem, self.unit = problem.at(places), unit
+        self.problem, self.unit, self.plan = problem.at(places), unit, plan
         self.cast = problem.output(unit)._replace(rounding=plan.out_rounding)
         self.d, exact, _, bound = (x.flat[places] for x in errors)
         self.weights = 1 / np.maximum(bound, 2.0**-500)
@@ -86,19 +88,21 @@ class _Sample:
         self.expected = self._total(self.products)
 
     def nearest_fault(self, *, beyond: bool) -> Culprit | None:
-        if self.d.size < _MANY and not beyond:
-            return None
         # Equal outputs are one witness, and so can be fitted by chance.
         varied = np.unique(self.expected[self._cast(self.expected) != self.d]).size >= _MANY
         faults = [*self._miscount(), *(self._truncation() if varied or beyond else ())]
         if varied:
-            faults += [*self._narrowings(), self._factor()]
+            faults += [*self._narrowings(), *self._omissions(), self._factor()]
         misses = ((self._miss(values), culprit) for values, culprit in faults)
         miss, culprit = min(misses, key=lambda pair: pair[0], default=(np.inf, None))
-        # Units that truncate shrink every sum by a factor of their own.
-        if culprit and culprit.kind == "factor" and not beyond:
+        if not culprit or not miss < self._miss(self.expected) * (_LEFT if varied else _LEFT_OF_FEW):
             return None
-        return culprit if miss < self._miss(self.expected) * (_LEFT if varied else _LEFT_OF_FEW) else None
+        # Within the bound, rounding itself can shrink every sum by a factor, or lose small products.
+        return (
+            culprit
+            if beyond or (culprit.kind != "factor" if varied else self._is_heavy_tail(culprit))
+            else None
+        )
 
     def noise(self, worst: float) -> Culprit | None:
         """Small errors everywhere, which no one fault explains."""
@@ -108,13 +112,18 @@ class _Sample:
             return None
         return Culprit(
             "precision",
-            f"a lower precision than claimed: outputs are good to about {-np.log2(typical):.0f} bits, "
+            f"a lower precision than claimed: errors are about 2^{np.log2(typical):.0f} of the sums, "
             "as with a narrower accumulator, narrower partial sums or a cast on the way",
         )
 
+    def _is_heavy_tail(self, culprit: Culprit) -> bool:
+        sizes, (ks, *others) = abs(self.products), culprit.ks
+        is_tail = not others and ks.start > 0 and ks.stop == sizes.shape[1]
+        return is_tail and bool(sizes[:, ks.start :].mean() >= sizes.max() / 2)
+
     def _miscount(self) -> Iterator[_Fault]:
         errors = (self.d - self.expected) * self.weights
-        if found := miscounts(self.products.T * self.weights, errors, anywhere=self.d.size >= _MANY):
+        if found := miscounts(self.products.T * self.weights, errors, anywhere=self.d.size >= _SEVERAL):
             change = sum(x.extra * self.products[:, x.ks.start : x.ks.stop].sum(-1) for x in found)
             # A range that only resembles the errors leaves them above the bound.
             if np.median(abs(self._cast(self.expected + change) - self.d) * self.weights) <= 2:
@@ -124,6 +133,15 @@ class _Sample:
         if (out := self.cast.format).bits < max(self.unit.d_format.bits, FP32.bits):
             text = f"the cast to {out} truncates, where it should round to nearest"
             yield self._cast(self.expected, "rz"), Culprit("truncation", text)
+
+    def _omissions(self) -> Iterator[_Fault]:
+        problem = self.problem
+        for name in ("c", "bias"):
+            if getattr(problem.terms, name) is not None:
+                without = problem._replace(terms=problem.terms._replace(**{name: None}))
+                whole, rest = (np.ravel(affine(x, self.unit, self.plan)[1]) for x in (problem, without))
+                yield self.expected - whole + rest, Culprit("addend", f"{name} is not added")
+                yield self.expected + whole - rest, Culprit("addend", f"{name} is added twice")
 
     def _factor(self) -> _Fault:
         factor = float(np.nanmedian(np.append(self.d / self.expected, 1)))
