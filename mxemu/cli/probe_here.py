@@ -41,14 +41,13 @@ def _print_survey(survey: Survey, details: bool) -> None:
         print_prose(device_line(reports[0].capture.labels._replace(instruction="")))
         if reports[0].capture.labels.origin != "hardware":
             print_prose(MODEL_OUTPUT)
-        click.echo()
+        cases = min(found.capture.suite_size for found in reports)
+        print_prose(f"Each unit was asked its targeted vectors and {cases:,} random cases.\n")
     rows = [
-        (finding.recipe.name, *counts, finding.status)
+        (finding.recipe.name, mismatch_count(finding.report) if finding.report else "", finding.status)
         for finding in survey.findings
-        for found in [finding.report]
-        for counts in [(f"{found.capture.count:,}", mismatch_count(found)) if found else ("", "")]
     ]
-    print_table(("unit", "cases", "mismatches", "result"), rows, right=("cases", "mismatches"))
+    print_table(("unit", "mismatches", "result"), rows, right=("mismatches",))
     for reason in dict.fromkeys(finding.reason for finding in survey.findings if finding.reason):
         first, *others = [finding.recipe.name for finding in survey.findings if finding.reason == reason]
         print_prose(f"\n{first}{f' and {len(others)} more' * bool(others)}: {reason}")

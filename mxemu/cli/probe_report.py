@@ -99,11 +99,10 @@ def _remarks(found: Report) -> list[str]:
 
 
 def _print_summary(reports: Sequence[Report]) -> None:
-    rows = [
-        (stem(each.capture), f"{each.capture.count:,}", mismatch_count(each), each.capture.labels.origin)
-        for each in reports
-    ]
-    print_table(("capture", "cases", "mismatches", "origin"), rows, right=("cases", "mismatches"))
+    rows = [(stem(each.capture), f"{each.capture.count:,}", mismatch_count(each)) for each in reports]
+    print_table(("capture", "cases", "mismatches"), rows, right=("cases", "mismatches"))
+    if emulated := sum(found.capture.labels.origin != "hardware" for found in reports):
+        print_prose(f"\n{emulated} of these are model output, and no evidence about any hardware.")
     remarks = dict.fromkeys(text for found in reports for text in _remarks(found) if text != MODEL_OUTPUT)
     print_prose("\n".join(["", *remarks, "--details shows each one's features and first mismatches."]))
 

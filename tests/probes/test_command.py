@@ -136,6 +136,15 @@ def test_a_capture_of_the_first_release_goes_on_with_its_own_vectors():
     assert (entry["vectors"], entry["cases"]) == (7, 300)
 
 
+def test_several_captures_get_a_summary_and_their_features_on_request():
+    probe(EMULATE)
+    probe(f"{EMULATE} --acc fp16")
+    summary = probe("--read out").stdout
+    assert "2 of these are model output" in summary
+    assert "Subnormal a" not in summary
+    assert probe("--read out --details").stdout.count("Subnormal a") == 2
+
+
 def test_compact_captures_are_overwritten_only_with_force():
     probe(EMULATE)
     probe("--read out -o results")

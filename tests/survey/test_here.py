@@ -78,6 +78,32 @@ def test_a_unit_is_derived_where_no_model_gives_the_bits(known, gpu, monkeypatch
     mxemu_command(f"verify sent/{NAME}.compact.json --arch {derived}")
 
 
+@pytest.mark.slow
+def test_a_scaled_unit_that_differs_is_refined_too(gpu, monkeypatch):
+    scaled = mxemu.unit("rtx5090", "e4m3", scale="ue8m0")
+    monkeypatch.setattr(
+        gpu, "units", [unit.replace(align_bits=22) if unit == scaled else unit for unit in UNITS]
+    )
+    monkeypatch.setenv("MOCK_MINOR", "1")
+    chip = kits.chip_named("sm_120")
+    (finding,) = probe_here("probed", chip, [chip.recipe_for(scaled)], cases=500, compiler="./nvcc").findings
+    assert (finding.status, finding.fit.unit.scaling) == ("refined", scaled.scaling)
+
+
+@pytest.mark.slow
+def test_a_device_with_no_model_still_leaves_its_answers(gpu):
+    noise = np.random.default_rng(0)
+
+    def flaky(d):
+        # The self-test has two tiles.
+        return d if len(d) == 2 else d ^ noise.integers(0, 2, d.shape, d.dtype)
+
+    gpu.tamper = flaky
+    (entry,) = json.loads(probe(f"{HERE} --json", status=1).stdout)["units"]
+    assert (entry["status"], entry["refinement"]) == ("unexplained", "flaky")
+    assert f"{NAME}.compact.json" in entry["files"]
+
+
 def test_a_unit_that_fails_or_is_not_built_does_not_stop_the_others(gpu, monkeypatch):
     lacking = mxemu.unit("h100", "e4m3")
     monkeypatch.setenv("MOCK_UNBUILT", str(UNITS.index(lacking)))
