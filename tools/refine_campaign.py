@@ -17,7 +17,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,10 +73,12 @@ class Outcome(NamedTuple):
         )
 
 
+@cache
 def float_units() -> list[Unit]:
     return [unit for arch in ARCHITECTURES.values() for unit in arch.units if is_probed(unit)]
 
 
+@cache
 def searched_units() -> list[Unit]:
     """The GPUs' units that follow a family whose every value is searched."""
     units = (unit for unit in float_units() if ARCHITECTURES[unit.arch].is_gpu)
@@ -94,7 +96,7 @@ def catalogue(units: list[Unit]) -> list[Unit]:
 
 
 def distinct_datapaths() -> list[Unit]:
-    """For each float datapath and accumulator, with scales and without: the unit whose products range widest."""
+    """For each datapath and accumulator, with scales and without: the unit whose products range widest."""
     widest_last = sorted(float_units(), key=lambda x: (x.a_format.emax + x.b_format.emax, -x.shape.k))
     return list({(x.datapath, x.d_format, bool(x.scaling)): x for x in widest_last}.values())
 

@@ -32,7 +32,7 @@ class FlakyError(Exception):
 
 
 class CallableDevice:
-    """A function of a[n, k], b[n, k] and c[n], and of both scales if there are any, in the formats' dtypes."""
+    """A function of a[n, k], b[n, k], c[n] and any scales, in the formats' dtypes."""
 
     labels = None
 

@@ -53,8 +53,8 @@ def refine(
     """Derive a unit that gives a device's bits: a named rule if one fits, and otherwise a tree of its own.
 
     Args:
-        device: A `Runner`, `Captures`, a unit that stands in for a device, or a function from a[n, k], b[n, k]
-            and c[n] to d[n], all in the formats' dtypes. With `scale`, it also gets both scales[n, blocks].
+        device: A `Runner`, `Captures`, a unit as a stand-in, or a function from a[n, k], b[n, k] and c[n]
+            to d[n], all in the formats' dtypes. With `scale`, it also gets both scales[n, blocks].
         fmt: The format of a and b, or one for each. Captures and units supply their own, as they do the rest.
         k: The products of a case, best the instruction's K. By default 16, or one block of scales.
         acc: The format of c and d, or one for each. By default fp32, or fp64 for fp64 operands.

@@ -100,7 +100,7 @@ class Trial:
         self.answered = answered
         self.everything = np.arange(len(answered.d))
         self.work = 0
-        """How many rows of tables have been run, which is a measure of time that repeats."""
+        """About how many rows of tables have been run, which is a measure of time that repeats."""
         cases, (scale, block) = answered.cases, scaling or (None, 0)
         self._formats = layouts(a_format, b_format, c_format, d_format, scale)
         longest = self._k + 2 * min(self._k + 1, MAX_STEP)
@@ -127,7 +127,7 @@ class Trial:
         trees = table, table.view(np.int64), variants.cells, np.ascontiguousarray(variants.values)
         length = (-(-self._k // step) + variants.padded) * step
         weights = self._ones if weights is None else weights
-        self.work += len(table) * _try_trees(
+        self.work += (len(table) * min(length // step, 3) + length // 2) * _try_trees(
             *trees,
             *self._words,
             length,

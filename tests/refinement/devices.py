@@ -18,8 +18,14 @@ def words(values):
 
 
 def backwards(a, b, c):
-    """No rule takes k in descending order."""
+    """No searched rule takes k in descending order, but a tree does."""
     return fma(a[:, ::-1], b[:, ::-1], c)
+
+
+def sorting(a, b, c):
+    """No tree has an order that depends on the data."""
+    order = np.argsort(words(a) << 1, axis=1, kind="stable")
+    return fma(np.take_along_axis(a, order, 1), np.take_along_axis(b, order, 1), c)
 
 
 def flipped(d, where):

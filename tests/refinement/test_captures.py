@@ -13,7 +13,7 @@ from mxemu.probes.runner import EmulatedRunner
 from mxemu.results import read_sets, write_dump
 from mxemu.results.captures import full
 from mxemu.results.saving import save_dump
-from tests.refinement.devices import FMA, VOLTA, backwards, flipped, fma, words
+from tests.refinement.devices import FMA, VOLTA, flipped, fma, sorting, words
 from tools import refine_campaign as campaign
 
 
@@ -89,16 +89,16 @@ def test_a_probe_s_capture_is_refined_and_stays_model_output(tmp_path):
     assert mxemu.load_unit(tmp_path / "out" / "unit.json").rule == hidden.rule
 
 
-def test_captures_that_no_rule_explains(tmp_path):
-    fit = mxemu.refine(mxemu.Captures(dump(tmp_path / "set.txt", backwards)))
+def test_captures_that_no_rule_explains(tmp_path, short_search):
+    fit = mxemu.refine(mxemu.Captures(dump(tmp_path / "set.txt", sorting)))
     assert (fit.status, fit.unit, fit.cases) == ("no_model", None, 500)
     cases = suites.suite_cases(fit.signature, 1, 0, 500)
-    recorded = words(backwards(*(x.view(np.float32) for x in cases[:3])))
+    recorded = words(sorting(*(x.view(np.float32) for x in cases[:3])))
     assert fit.mismatches == np.count_nonzero(emulate(fit.nearest, cases, path="general") != recorded)
     assert fit.counterexamples
 
 
-def test_one_input_captured_with_two_answers_is_flaky(tmp_path):
+def test_one_input_captured_with_two_answers_is_flaky(tmp_path, short_search):
     first = dump(tmp_path / "first.txt", fma)
     second = dump(tmp_path / "second.txt", lambda a, b, c: flipped(fma(a, b, c), 9))
     fit = mxemu.refine(mxemu.Captures([first, second]))
@@ -116,11 +116,12 @@ def test_one_kind_of_result_must_be_chosen(tmp_path):
     assert mxemu.refine(mxemu.Captures(files), "fp32").cases == 500
 
 
-def test_scaled_results_are_refused(hardware):
-    with pytest.raises(InputError, match="without block scales"):
-        mxemu.refine(
-            mxemu.Captures(hardware / "tiles" / "rtx5070ti-m16n8k64-e2m1-e2m1-fp32-fp32-ue4m3x16.npz")
-        )
+@pytest.mark.slow
+def test_scaled_results_are_refined(hardware):
+    path = hardware / "tiles" / "rtx5070ti-m16n8k64-e2m1-e2m1-fp32-fp32-ue4m3x16.npz"
+    fit = mxemu.refine(mxemu.Captures(path))
+    assert (fit.status, fit.cases) == ("fit", read_sets(path)[0].count)
+    assert fit.unit.rule == campaign.table_unit(path).rule
 
 
 def test_results_longer_than_any_unit_are_refused(tmp_path):

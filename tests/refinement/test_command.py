@@ -24,8 +24,12 @@ def function(name):
     return "--callable", f"tests.refinement.devices:{name}", *SMALL
 
 
-def test_a_fit_prints_its_rounds_and_parameters_and_writes_its_unit(refine):
-    result = refine(*function("fma"))
+def test_a_fit_prints_its_tree_and_features_and_writes_its_unit(refine):
+    summary = refine(*function("fma")).stdout
+    assert str(FMA.datapath).splitlines()[0] in summary
+    assert "Products per step" in summary and "probes" not in summary
+    assert max(map(len, summary.splitlines())) <= 80
+    result = refine(*function("fma"), "--details")
     assert result.exit_code == 0
     lines = [line.split() for line in result.stdout.splitlines()]
     assert ["1", "probes"] in [line[:2] for line in lines]
@@ -41,11 +45,11 @@ def test_a_unit_file_stands_in_and_is_called_model_output(refine):
     assert mxemu.load_unit("out/unit.json").rule == hidden.rule
 
 
-@pytest.mark.parametrize(("name", "status"), [("backwards", "no_model"), ("flaky", "flaky")])
-def test_a_misfit_exits_with_1_and_shows_counterexamples(refine, tmp_path, name, status):
+@pytest.mark.parametrize(("name", "status"), [("sorting", "no_model"), ("flaky", "flaky")])
+def test_a_misfit_exits_with_1_and_shows_counterexamples(refine, tmp_path, short_search, name, status):
     result = refine(*function(name))
     assert result.exit_code == 1
-    assert f"\n{status}: " in result.stdout
+    assert result.stdout.startswith(f"{status}: ")
     assert "Counterexample" in result.stdout
     assert not (tmp_path / "refined" / "unit.json").exists()
     report = json.loads((tmp_path / "refined" / "report.json").read_text())
@@ -54,7 +58,7 @@ def test_a_misfit_exits_with_1_and_shows_counterexamples(refine, tmp_path, name,
 
 
 def test_captures_print_what_they_leave_open(refine, hardware):
-    result = refine(str(hardware / "tiles" / "h100-wmma-tf32-tf32-fp32-fp32.npz"))
+    result = refine(str(hardware / "tiles" / "h100-wmma-tf32-tf32-fp32-fp32.npz"), "--details")
     assert result.exit_code == 0
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert {"step 4 4 to 64", "nan 0x7fffffff any NaN"} <= set(rows)
@@ -95,7 +99,7 @@ def test_a_function_s_exception_is_one_plain_message(refine):
         (("--runner", "x", "--timeout", "0", *SMALL), "timeout"),
         (("--callable", "absent:f", *SMALL), "No module named"),
         (function("FMA"), "is not a function"),
-        (("--emulate", "h1000", "--fmt", "fp16"), "near: "),
+        (("--emulate", "h1000", "--fmt", "fp16"), "unknown GPU"),
         (("--emulate", "h100", "--fmt", "fp16", "--cases", "-1"), "cases must be"),
         (("absent.npz",), "no such file"),
     ],

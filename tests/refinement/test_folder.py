@@ -9,13 +9,14 @@ import pytest
 
 import mxemu
 from mxemu.errors import FileFormatError, InputError
+from mxemu.files import FolderInUseError
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import RunnerLabels
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.refinement.journal import Journal
 from mxemu.refinement.live import LiveLoop
-from tests.refinement.devices import FMA, Counting, flaky, fma, words
+from tests.refinement.devices import FMA, Counting, backwards, flaky, fma, words
 from tools.refine_campaign import hide
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "refine-v1"
@@ -120,6 +121,27 @@ def test_a_unit_is_withdrawn_when_its_device_turns_flaky(finished):
     assert refined(flaky, finished).status == "flaky"
     assert not (finished / "unit.json").exists()
     assert json.loads((finished / "report.json").read_text())["status"] == "flaky"
+
+
+def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(tmp_path):
+    refusals = []
+
+    def device(a, b, c):
+        with pytest.raises(FolderInUseError) as refusal:
+            refined(fma, tmp_path, seed=1, force=True)
+        refusals.append(refusal)
+        return fma(a, b, c)
+
+    assert refined(device, tmp_path).status == "fit"
+    assert refusals and mxemu.load_unit(tmp_path / "unit.json").rule == FMA.rule
+    assert refined(fma, tmp_path).status == "fit"
+
+
+def test_a_run_that_discovers_a_tree_resumes_from_its_answers(tmp_path):
+    first = refined(whole := Counting(backwards), tmp_path)
+    again = refined(resumed := Counting(backwards), tmp_path)
+    assert (first.unit.rule.family, again.to_dict()) == ("tree", first.to_dict())
+    assert sum(resumed.sizes) < sum(whole.sizes) / 4
 
 
 def test_a_stranger_s_file_is_not_overwritten(tmp_path):

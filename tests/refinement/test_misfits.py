@@ -6,8 +6,10 @@ import pytest
 import mxemu
 from mxemu.probes import suites
 from mxemu.probes.cases import Signature
-from tests.refinement.devices import FMA, VOLTA, backwards, flaky, flipped, fma, words
+from tests.refinement.devices import FMA, VOLTA, flaky, flipped, fma, sorting, words
 from tools.refine_campaign import hide
+
+pytestmark = pytest.mark.usefixtures("short_search")
 
 
 def refined(device, cases=100):
@@ -30,22 +32,22 @@ def simpler_cases(example):
     return simpler[:, :k], simpler[:, k:-1], simpler[:, -1]
 
 
-def test_a_device_outside_every_family_gets_minimal_counterexamples():
-    fit = refined(backwards)
+def test_a_device_outside_every_tree_gets_minimal_counterexamples():
+    fit = refined(sorting)
     assert (fit.status, fit.unit, fit.undetermined, fit.survivors) == ("no_model", None, {}, {})
     assert 0 < fit.mismatches < fit.cases
     assert fit.counterexamples
     nearest = hide(fit.nearest)
     for example in fit.counterexamples:
         case = example.a[None], example.b[None], np.array([example.c])
-        assert words(backwards(*case)) == words(example.answers) != words(example.expected)
+        assert words(sorting(*case)) == words(example.answers) != words(example.expected)
         assert words(nearest(*case)) == words(example.expected)
         simpler = simpler_cases(example)
-        found, expected = backwards(*simpler), nearest(*simpler)
+        found, expected = sorting(*simpler), nearest(*simpler)
         assert (words(found) == words(expected)).all()
 
 
-def test_no_family_is_bent_to_fit_a_result_rounded_to_odd():
+def test_no_tree_is_bent_to_fit_a_result_that_is_always_odd():
     volta = hide(VOLTA)
 
     def to_odd(a, b, c):
@@ -66,11 +68,12 @@ def test_one_wrong_answer_in_the_last_chunk_is_no_fit():
     assert not example.a.any() and not example.b.any()
 
 
-def test_nan_payloads_are_no_fit_and_the_rest_is_still_found():
+def test_nan_words_that_no_list_gives_are_no_fit_and_the_rest_is_still_found():
+    # A signalling c comes back as it is, where a datapath would quiet it.
     fit = refined(lambda a, b, c: np.where(np.isnan(c), c, fma(a, b, c)))
     assert (fit.status, fit.unit) == ("no_model", None)
-    assert fit.nearest.replace(nan=FMA.nan).rule == FMA.rule
-    assert len(fit.survivors["fma"]["nan"]) > 1
+    assert fit.nearest.datapath.root == FMA.datapath.root
+    assert fit.survivors and "all the other bits" in " ".join(str(fit).split())
     assert all(np.isnan([*example.answers, example.expected]).all() for example in fit.counterexamples)
 
 

@@ -48,8 +48,11 @@ def test_made_up_units_come_from_the_whole_range_of_every_field(family):
             assert len(quarters) == min(len(allowed), 4), field.name
 
 
-def test_every_unscaled_family_is_searched():
-    assert set(SEARCHED) == set(FAMILIES) - {"grouped"}
+@pytest.mark.parametrize(("arch", "fmt"), [("rdna3", "fp16"), ("avx512-bf16", "bf16")])
+def test_a_catalogued_rule_of_another_family_is_recognised(arch, fmt):
+    hidden = mxemu.unit(arch, fmt)
+    assert hidden.rule.family not in SEARCHED
+    assert campaign.refine_blind(hidden, 2, cases=100).unit.rule == hidden.rule
 
 
 @pytest.fixture(scope="module")

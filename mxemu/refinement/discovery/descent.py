@@ -9,17 +9,20 @@ from numpy.random import Generator
 
 from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.refinement.discovery.moves import Move, Moves
+from mxemu.refinement.discovery.moves import Layout, Move
+from mxemu.refinement.discovery.reshaping import irregular_shapes, regular_shapes
+from mxemu.refinement.discovery.simplifying import simpler
 from mxemu.refinement.discovery.trees import complexity, default_of, in_order, merged, options_of, with_field
+from mxemu.refinement.discovery.tuning import shared_fields, single_fields
 from mxemu.refinement.pool import Pool
 from mxemu.rules.datapath import Datapath
 from mxemu.rules.limits import Formats, check
 
-Tier = Callable[[Moves], Iterable[Move]]
+Tier = Callable[[Layout], Iterable[Move]]
 
-FIELDS: Sequence[Tier] = (Moves.shared_fields, Moves.simpler)
-REGULAR = (*FIELDS, Moves.regular_shapes)
-EVERYTHING = (*REGULAR, Moves.single_sums, Moves.irregular_shapes)
+FIELDS: Sequence[Tier] = (shared_fields, simpler)
+REGULAR = (*FIELDS, regular_shapes)
+EVERYTHING = (*REGULAR, single_fields, irregular_shapes)
 
 # Each unit of complexity must pay for itself with this share of the loss, or chance gains would pile up.
 _PRICE = 0.02
@@ -87,7 +90,7 @@ class Descent:
         return self.descend(now.tree, EVERYTHING, careful=False)
 
     def do_without(self, tree: Datapath, name: str, tiers: Sequence[Tier] = FIELDS) -> Scored:
-        """One field can pass for another, as a floor for a flush. Take it away, and let the others make up."""
+        """One field can pass for another, as a floor for a flush. Take it away, and let others make up."""
         with suppress(InputError):
             check(
                 stripped := with_field(tree, options_of(tree).get(name, ()), name, default_of(name)),
@@ -102,7 +105,7 @@ class Descent:
     def drift(self, stuck: Scored) -> Scored:
         """Make changes that do no harm, since a case may need one of them as well as another."""
         tree, trial = stuck.tree, self.pool.trial
-        moves = list(Moves(tree, self.pool.signature, self._random).shared_fields())
+        moves = list(shared_fields(Layout(tree, self.pool.signature, self._random)))
         for index in self._random.permutation(len(moves))[:_DRIFTS]:
             variants = moves[index].variants()
             tried = self._random.permutation(len(variants.values))[:_DRIFTS]
@@ -114,17 +117,17 @@ class Descent:
         return self.descend(tree, REGULAR, careful=False)
 
     def simplest(self, now: Scored) -> Scored:
-        while (simpler := self.sweep(now, Moves.simpler)) is not now:
-            now = simpler
+        while (plainer := self.sweep(now, simpler)) is not now:
+            now = plainer
         return now._replace(tree=in_order(now.tree))
 
     def sweep(self, start: Scored, tier: Tier, sample: int = _QUICK) -> Scored:
         """Find the best of each move, then make as many of those changes as still help."""
         wrong = self._random.permutation(np.flatnonzero(start.losses))
         winners: list[tuple[float, Datapath]] = []
-        for move in tier(Moves(start.tree, self.pool.signature, self._random)):
+        for move in tier(Layout(start.tree, self.pool.signature, self._random)):
             self.pool.trial.work += _WORK_PER_MOVE
-            if tier is Moves.simpler:
+            if tier is simpler:
                 winners += self._if_simpler(start, move)
             elif start.loss and not self.spent and (allowed := move.without(self._banned)):
                 winners += self._race(start, allowed, wrong, sample)

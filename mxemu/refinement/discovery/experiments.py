@@ -29,12 +29,7 @@ def term_cases(
     a_format, b_format, k, c_format, d_format, _ = signature
     terms = min(terms, k + 1)
     rows, shape = np.arange(count), (count, terms)
-    parents = random.integers(np.maximum(np.arange(terms), 1), size=shape) * (random.random(shape) < 0.6)
-    cancels = (random.random(shape) < 0.3) & (np.arange(terms) > 0)
-    gaps = _gaps(random, shape, [*widths, d_format.fraction_bits]) * ~cancels
-    depths = np.zeros(shape, np.int64)
-    for term in range(1, terms):
-        depths[:, term] = depths[rows, parents[:, term]] + gaps[:, term]
+    parents, cancels, ties, depths = _plan(random, shape, [*widths, d_format.fraction_bits])
     exponents = _anchors(signature, random, depths, edges)[:, None] - depths
 
     # One term is c's. Where it is number `terms`, c is zero.
@@ -44,7 +39,10 @@ def term_cases(
     is_product = np.arange(terms) != addend[:, None]
     scales, shifts = _scales(signature, random, exponents, places, np.where(cancels, parents, -1))
     a, b = (factors_of if edges else _normal_factors)(signature, random, exponents - shifts)
-    b = np.where(random.random((count, 1)) < 0.4, _without_fraction(b, b_format), b)
+    a = np.where(ties, _without_fraction(a, a_format), a)
+    b = np.where(
+        (random.random(count) < 0.3)[:, None] | ties.any(axis=1)[:, None], _without_fraction(b, b_format), b
+    )
     for term in range(1, terms):
         twins = np.flatnonzero(cancels[:, term])
         a[twins, term] = negated(a[twins, parents[twins, term]], a_format)
@@ -60,7 +58,9 @@ def term_cases(
     free = words_in(
         c_format, random, exponents[rows, own] if edges else exponents[rows, own].clip(c_format.emin)
     )
-    c = np.where(addend == terms, 0, np.where(kind > 0.55, free, c)).astype(c_format.word_dtype)
+    c = np.where(addend == terms, 0, np.where((kind > 0.55) & ~ties[rows, own], free, c)).astype(
+        c_format.word_dtype
+    )
 
     cases = Cases(np.zeros((count, k), a.dtype), np.zeros((count, k), b.dtype), c, *scales)
     if edges:
@@ -100,6 +100,25 @@ def easiest(signature: Signature, cases: Cases, count: int) -> Array:
     ordinary = (largest >= 2.0 ** (d_format.emin // 2)) & (largest < 2.0 ** (d_format.emax - 2))
     ordinary &= ~((a > 0) & (a < 2.0**a_format.emin) | (b > 0) & (b < 2.0**b_format.emin)).any(axis=1)
     return np.argsort(np.count_nonzero(terms, axis=1).clip(5) + 8 * ~ordinary, kind="stable")[:count]
+
+
+def _plan(
+    random: Generator, shape: tuple[int, int], widths: Sequence[int]
+) -> tuple[Array, Array, Array, Array]:
+    """For each term: the earlier one that it is placed by; whether it cancels that; whether it is half of
+    that one's last bit, so that a far smaller term decides; and its binades below the first."""
+    count, terms = shape
+    parents = random.integers(np.maximum(np.arange(terms), 1), size=shape) * (random.random(shape) < 0.6)
+    ties = (random.random(shape) < 0.3) & (np.arange(terms) == 1) & (terms > 2)
+    cancels = (random.random(shape) < 0.3) & (np.arange(terms) > 0) & ~ties
+    last_bits = np.where(random.random(shape) < 0.7, widths[-1], random.choice(widths, shape))
+    gaps = np.where(
+        ties, last_bits + 1 + (random.random(shape) < 0.2), _gaps(random, shape, widths) * ~cancels
+    )
+    depths = np.zeros(shape, np.int64)
+    for term in range(1, terms):
+        depths[:, term] = depths[np.arange(count), parents[:, term]] + gaps[:, term]
+    return parents, cancels, ties, depths
 
 
 def _gaps(random: Generator, shape: tuple[int, int], widths: Sequence[int]) -> Array:

@@ -3,32 +3,34 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
 from mxemu.errors import InputError
-from mxemu.formats import FP32
 from mxemu.probes.cases import emulate
 from mxemu.refinement.discovery.descent import EVERYTHING, FIELDS, REGULAR, Descent, Scored
-from mxemu.refinement.discovery.moves import Move, Moves
+from mxemu.refinement.discovery.moves import Move, inner_round
 from mxemu.refinement.discovery.nans import with_nans
 from mxemu.refinement.discovery.ranges import Freedom, freedom_of
 from mxemu.refinement.discovery.shape import Shape, first_step, seen_steps, usual_shapes
 from mxemu.refinement.discovery.trees import options_of, tree_of, unrolled
+from mxemu.refinement.discovery.tuning import first_fit
 from mxemu.refinement.pool import Pool
 from mxemu.refinement.result import AnyNan, Ranges
 from mxemu.refinement.trial import Answered, Variants, unit_of
-from mxemu.rules.datapath import MAX_STEP, Datapath, Round
+from mxemu.rules.datapath import MAX_STEP, Datapath
 from mxemu.rules.record import Rule, TreeRule
 from mxemu.units.record import Unit
 
 # The rows of tables that one search may run, and all the searches of a run. A billion take some 10 seconds.
-_WORK_PER_SEARCH = 4e8
-_WORK = 1e9
-_WORK_TO_SIMPLIFY = 1e8
+_WORK_PER_SEARCH = 1.5e9
+_WORK = 6e9
+_WORK_TO_SIMPLIFY = 5e8
+# A tree that misses this share of the pool more likely has the wrong shape than a wrong field.
+_FAR = 0.08
 _RARE = ("offset", "bits", "drop", "align.wrap", "exponent_format", "product_exponent", "product_underflow")
 
 
@@ -53,7 +55,7 @@ class TreeFitter:
         """Whether the model gives every bit but those of some NaNs."""
         self._clues, self._random, self._signature = clues, random, pool.signature
         self._guesses = [unit for rule in guesses for unit in self._as_unit(rule)]
-        self._inner = Round(format=FP32 if pool.signature.d_format.bits < 32 else None)
+        self._inner = inner_round(pool.signature)
         self._nan = pool.signature.d_format.nan_word or 0
         self.unit = self._unit(tree_of(next(usual_shapes(1)), self._nan, self._inner))
         """The model or, if there is none, the tree that came nearest."""
@@ -125,22 +127,29 @@ class TreeFitter:
         """Go on from the last tree. Where that stalls, try ever bolder ways out."""
         starts = self._starts(descent)
         first = replace(self.unit.datapath, nans=()) if self._searched else next(starts)
-        best = descent.descend(first, REGULAR)
+        best = descent.descend(first, REGULAR, careful=False)
         tried: set[tuple[Datapath, str]] = set()
+
+        def afresh() -> Iterator[Scored]:
+            for start in islice(starts, 2 + self._failures):
+                found = descent.descend(start, REGULAR, careful=False)
+                yield descent.descend(found.tree, EVERYTHING) if found.loss < best.loss else found
 
         def attempts() -> Iterator[Scored]:
             for _ in range(1 + self._failures):
-                # A step that gained at once may have led astray, so the first tree is tried without it too.
+                if far := np.count_nonzero(best.losses) > _FAR * self.pool.size:
+                    yield from afresh()
+                # A change that gained at once may have led astray, so the first tree is tried without it too.
                 for tree in (best.tree, first)[: 1 + self._searched]:
                     for name in self._random.permutation([*options_of(best.tree)]).tolist():
                         if (tree, name) not in tried and name in options_of(best.tree):
                             tried.add((tree, name))
                             yield descent.do_without(tree, name, REGULAR if self._failures else FIELDS)
                 yield descent.descend(best.tree, EVERYTHING)
-                yield from (descent.drift(best) for _try in range(2))
-                for start in islice(starts, 2 + self._failures):
-                    found = descent.descend(start, REGULAR, careful=False)
-                    yield descent.descend(found.tree, EVERYTHING) if found.loss < best.loss else found
+                yield descent.drift(best)
+                yield descent.drift(best)
+                if not far:
+                    yield from afresh()
                 yield descent.escape(best, rounds=1 + self._failures)
 
         ways = attempts()
@@ -149,26 +158,26 @@ class TreeFitter:
         return best
 
     def _starts(self, descent: Descent) -> Iterator[Datapath]:
-        """Trees of each likely step and shape, ranked after a first fit of all their sums alike."""
-        k, clues = min(self._signature.k, MAX_STEP), self._clues
-        seen = seen_steps(clues.shape)
-        ends = [max(members) + 1 for members in clues.classes if len(members) > 1]
-        steps = sorted({step for step in range(1, k + 1) if k % step == 0} | {*seen[:3], *ends[:1]})
-        shapes = [first_step(clues.shape, step, classes) for step in steps for classes in (clues.classes, ())]
-        shapes += [
-            shape
-            for step in steps
-            for shape in islice(usual_shapes(step), 1 if len(seen) > 1 and k > 8 else None)
-        ]
+        """Guesses and the shapes that the clues show; then the usual shapes, with every likely step."""
+        k, (_, shape, classes, _) = min(self._signature.k, MAX_STEP), self._clues
+        seen = seen_steps(shape)
+        steps = [step for step in range(1, k + 1) if k % step == 0]
+        steps += [max(members) + 1 for members in classes if len(members) > 1][:1]
+        flat = next(usual_shapes(k))
+        shown = [] if first_step(shape, k, classes) == flat else seen[:2] if shape != flat else steps
+        first = dict.fromkeys(first_step(shape, step, classes) for step in shown)
+        later = [first_step(shape, step, groups) for step in (*steps, *seen) for groups in (classes, ())]
+        later += [usual for step in steps for usual in islice(usual_shapes(step), None if step <= 16 else 1)]
+        later = [other for other in dict.fromkeys(later) if other not in first]
 
-        def alike(moves: Moves) -> Iterator[Move]:
-            return moves.widths(moves.shared[0])
-
-        trees = (tree_of(shape, self._nan, self._inner) for shape in dict.fromkeys(shapes))
-        fitted = (descent.sweep(descent.scored(tree), alike) for tree in trees)
-        guessed = (descent.scored(replace(unit.datapath, nans=())) for unit in self._guesses)
-        for scored in sorted(chain(fitted, guessed), key=lambda scored: scored.rank):
-            yield scored.tree
+        guessed = [descent.scored(replace(unit.datapath, nans=())) for unit in self._guesses]
+        for shapes in filter(None, (list(first), later)):
+            fitted = [
+                descent.sweep(descent.scored(tree_of(x, self._nan, self._inner)), first_fit) for x in shapes
+            ]
+            ranked = sorted([*fitted, *guessed], key=lambda scored: scored.rank)
+            yield from (scored.tree for scored in ranked[: len(shapes) + 1])
+            guessed = []
 
     def _with_nans(self, tree: Datapath, *, exact: bool) -> Datapath:
         """A NaN may win across what otherwise looks like several steps."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from mxemu.errors import InputError
-from mxemu.refinement.discovery.moves import WIDTHS, Move, Moves, Places, grouped
+from mxemu.refinement.discovery.moves import WIDTHS, Layout, Move, Places, grouped
 from mxemu.refinement.discovery.trees import merged
 from mxemu.refinement.pool import Pool
 from mxemu.refinement.result import compact
@@ -25,7 +25,7 @@ class Freedom(NamedTuple):
 def freedom_of(tree: Datapath, pool: Pool, random: Generator) -> Freedom:
     freedom = Freedom({}, [])
     changed: list[set[str]] = []
-    for label, places, name, values in _fields(Moves(tree, pool.signature, random)):
+    for label, places, name, values in _fields(Layout(tree, pool.signature, random)):
         move = Move(tree, ((places, name, values),))
         fitting = np.flatnonzero(pool.explains(move.variants())).tolist()
         if len(fitting) < 2:
@@ -53,22 +53,28 @@ def _join(
     changed.append({label})
 
 
-def _fields(moves: Moves) -> Iterator[tuple[str, Places, str, Sequence[Any]]]:
-    result = moves.signature.d_format
-    for places in grouped(moves.sums, lambda p: (p == moves.root, moves.sums[p].align, moves.sums[p].round)):
-        first = moves.sums[places[0]]
+def _fields(layout: Layout) -> Iterator[tuple[str, Places, str, Sequence[Any]]]:
+    result = layout.signature.d_format
+    for places in grouped(
+        layout.sums, lambda p: (p == layout.root, layout.sums[p].align, layout.sums[p].round)
+    ):
+        first = layout.sums[places[0]]
         fields: dict[str, Sequence[Any]] = {}
         if first.align:
-            fields |= {"align.bits": WIDTHS, "align.cut": Align.allowed("cut"), "align.floor": moves.floors()}
+            fields |= {
+                "align.bits": WIDTHS,
+                "align.cut": Align.allowed("cut"),
+                "align.floor": layout.floors(),
+            }
         if first.round:
-            last = moves.root in places
+            last = layout.root in places
             fields["round.bits"] = range(result.fraction_bits, 0, -1) if last else WIDTHS
             fields |= {f"round.{name}": Round.allowed(name) for name in ("mode", "under", "zero")}
-            fields["round.over"] = moves.overflows(last=last)
-        names = [moves.tree.name_of(moves.sums[place]) for place in places]
+            fields["round.over"] = layout.overflows(last=last)
+        names = [layout.tree.name_of(layout.sums[place]) for place in places]
         label = ", ".join(names) if len(names) < 3 else f"{names[0]}, ..., {names[-1]}"
         yield from ((f"{label} {name}", places, name, values) for name, values in fields.items())
-    for name, values in moves.settings().items():
+    for name, values in layout.settings().items():
         # Exponents matter only to an alignment.
-        if "exponent" not in name or any(node.align for node in moves.sums.values()):
-            yield name, (moves.root,), name, values
+        if "exponent" not in name or any(node.align for node in layout.sums.values()):
+            yield name, (layout.root,), name, values

@@ -114,7 +114,7 @@ def _values(signature: Signature, words: Array) -> Array:
 
 
 def _returns(signature: Signature, triples: Sequence[Triple], gap: int, ask: Ask) -> Array:
-    """Whether each tiny term comes back. Where X - X leaves a rest, doubling the term must double its share."""
+    """Whether each tiny term comes back. Where X - X leaves a rest, doubling the term must show in d."""
     parts = [triple_cases(signature, triples, gap, doubled=doubled) for doubled in (False, True)]
     once, twice = _values(signature, ask(Cases.joined(parts)).d).reshape(2, -1)
     with np.errstate(invalid="ignore"):

@@ -11,7 +11,7 @@ from mxemu.rules.datapath import MAX_STEP, Addend, Align, Datapath, Product, Rou
 from mxemu.rules.fields import Checked
 
 Part = TypeVar("Part")
-Change = Callable[[Term], Term | Sequence[Term]]
+Change = Callable[[Any], Term | Sequence[Term]]
 
 PLAIN: dict[str, Any] = {"offset": 0, "bits": None, "drop": None}
 """A term that enters its sum like any other."""
@@ -129,8 +129,7 @@ def unrolled(tree: Datapath, times: int) -> Datapath:
 def in_order(tree: Datapath) -> Datapath:
     """The tree with each sum's terms by their first k, and c's last. A complement cut keeps its last term."""
 
-    def ordered(node: Term) -> Term:
-        assert isinstance(node, Sum)
+    def ordered(node: Sum) -> Sum:
         fixed = len(node.terms) - bool(node.align and node.align.cut == "complement")
         return replace(node, terms=(*sorted(node.terms[:fixed], key=rank), *node.terms[fixed:]))
 

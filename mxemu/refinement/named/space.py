@@ -4,7 +4,7 @@ A row holds, for each parameter, the position of its value on that parameter's a
 """
 
 from collections.abc import Iterator
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from itertools import permutations, product
 from typing import Any, NamedTuple
 
@@ -83,8 +83,9 @@ class Space:
         """The rows in sets of one shape: the indices of each set, and its trees."""
         if "groups" in self.axes:
             rows = rows.copy()
-            columns = [self.axes[name].column for name in _SHAPING[:3]]
-            rows[:, columns[1:]] = _plainest_groupings()[tuple(rows[:, columns].T)]
+            step, groups, run = (self.axes[name].column for name in _SHAPING[:3])
+            # A run means nothing to one group, and no more than the step to several.
+            rows[:, run] = np.minimum(rows[:, run], rows[:, step]) * (rows[:, groups] > 0)
         shapes = rows[:, self._shaping] @ (2 * MAX_STEP) ** np.arange(len(self._shaping))
         for same, variants in self._tables.variants(rows, shapes):
             yield same, variants._replace(padded=bool(rows[same[0], -1]))
@@ -239,13 +240,3 @@ def _spread(rule: Rule) -> dict[str, Any]:
     """A rule's searched parameters, with one switch for each site of a flush."""
     values = {name: value for name, value in rule.parameters().items() if name not in ("flush", "nan")}
     return {**values, **{f"flush_{site}": site in rule.parameters()["flush"] for site in FLUSH_SITES}}
-
-
-@cache
-def _plainest_groupings() -> Array:
-    """[step, groups, run] as positions: the first positions of groups and run that make the same groups."""
-    plainest = np.zeros((MAX_STEP, 4, 32, 2), np.int64)
-    for step, groups, run in np.ndindex(plainest.shape[:3]):
-        if groups and run < step:
-            plainest[step, groups, run] = min(groups, step // (run + 1)), run
-    return plainest

@@ -1,0 +1,81 @@
+"""The moves that take something away from a tree."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from mxemu.probes.vectors.triples import ADDEND
+from mxemu.refinement.discovery.moves import Layout, Move, Places, grouped, valid
+from mxemu.refinement.discovery.trees import (
+    PLAIN,
+    SETTINGS,
+    default_of,
+    rebuilt,
+    summing,
+    unusual,
+    with_field,
+)
+from mxemu.rules.datapath import Datapath, Sum, Term
+
+
+def simpler(layout: Layout) -> Iterator[Move]:
+    tree = layout.tree
+    trees = list(_shorter_steps(layout))
+    for scope in (*layout.shared, *layout.singles):
+        for change in (_spliced, _absorbing):
+            trees += valid(rebuilt, tree, dict.fromkeys(scope, change))
+        trees += [*_plainer_parts(layout, scope, "align"), *_plainer_parts(layout, scope, "round")]
+        trees += _plainer_terms(layout, scope)
+    trees += [with_field(tree, (), name, default_of(name)) for name in unusual(tree) if name in SETTINGS]
+    return map(Move, trees)
+
+
+def _shorter_steps(layout: Layout) -> Iterator[Datapath]:
+    """Each sum of c and the first products, as the whole step."""
+    for place, node in layout.sums.items():
+        leaves = layout.nodes[place].leaves
+        if node.round and place != layout.root and leaves == set(range(ADDEND, max(leaves) + 1)):
+            for how in dict.fromkeys((node.round, layout.tree.root.round)):
+                yield from valid(replace, layout.tree, root=replace(node, round=how, **PLAIN))
+
+
+def _spliced(node: Sum) -> Sequence[Term]:
+    """A sum's terms in its place."""
+    only = node.terms[0]
+    return (
+        [summing(node, only.terms, only.align, only.round)]
+        if isinstance(only, Sum) and not node.terms[1:]
+        else node.terms
+    )
+
+
+def _absorbing(node: Sum) -> Sum:
+    """A sum that takes over the terms and the alignment of the sums in it."""
+    inner = [term for term in node.terms if isinstance(term, Sum)]
+    terms = [x for term in node.terms for x in (term.terms if isinstance(term, Sum) else (term,))]
+    return summing(node, terms, inner[0].align, node.round) if inner else node
+
+
+def _plainer_parts(layout: Layout, scope: Places, part: str) -> Iterator[Datapath]:
+    """No alignment (or rounding), that of other sums, or one with a field less."""
+    places = layout.having(part, scope)
+    own = list(dict.fromkeys(getattr(layout.sums[place], part) for place in places))
+    others = list(dict.fromkeys(getattr(node, part) for node in layout.sums.values()))[:4]
+    for record in dict.fromkeys((None, *others)) if own else ():
+        if [record] != own:
+            yield from valid(with_field, layout.tree, places, part, record)
+    for name in dict.fromkeys(f"{part}.{name}" for record in own for name in unusual(record)):
+        yield with_field(layout.tree, places, name, default_of(name))
+
+
+def _plainer_terms(layout: Layout, scope: Places) -> Iterator[Datapath]:
+    def value_of(name: str, place: int) -> int | None:
+        value: int | None = getattr(layout.nodes[place].term, name)
+        return value
+
+    for name, default in PLAIN.items():
+        for terms in grouped(layout.terms_of(scope), partial(value_of, name)):
+            if (value := value_of(name, terms[0])) != default:
+                yield (without := with_field(layout.tree, terms, name, default))
+                if name == "bits":
+                    yield with_field(without, layout.having("align", scope), "align.bits", value)
