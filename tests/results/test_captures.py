@@ -145,6 +145,17 @@ def test_a_compact_capture_gives_back_every_output(device):
     assert report(compact, device).mismatches == 0
 
 
+def test_a_chunk_without_listed_answers_still_tests_a_model():
+    whole = record(cases=TWO_CHUNKS)
+    compacted(whole, None)
+    (last,) = mxemu.Captures("a.compact.json").sealed(SIGNATURE)
+    assert (last.cases.size, last.known) == (100, 0)
+    assert last.accepts(emulate(UNIT, last.cases))
+    assert not last.accepts(emulate(UNIT.replace(align_bits=20), last.cases))
+    compacted(whole, UNIT)
+    assert not list(mxemu.Captures("a.compact.json").sealed(SIGNATURE))
+
+
 def test_mismatches_that_are_not_listed_still_fail(monkeypatch):
     monkeypatch.setattr(compact_form, "_MOST_LISTED", 0)
     compact = compacted(record(unit=UNIT.replace(align_bits=20), vectors=VECTORS.select(slice(0))), UNIT)

@@ -21,7 +21,7 @@ from mxemu.files import PathLike, envelope, read_document, write_atomically
 from mxemu.formats import Array, Format
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.probes.protocol import case_bytes, digest, encode, typed
+from mxemu.probes.protocol import case_bytes, encode, typed
 from mxemu.results.captures.check import Check
 from mxemu.results.captures.record import (
     Capture,
@@ -55,13 +55,13 @@ class CompactCapture(Capture):
     def answers(self, index: int, cases: Cases, guess: Array | None = None) -> tuple[Array, Array]:
         rows, device = self.listed[index]
         if len(rows) == cases.size:
-            if digest(device) != self.chunks[index].outputs:
+            if not self.chunks[index].has_outputs(device):
                 raise self._damaged(index)
             return rows, device
         for candidate in self._candidates(cases, guess):
             words = candidate.copy()
             words[rows] = device
-            if digest(words) == self.chunks[index].outputs:
+            if self.chunks[index].has_outputs(words):
                 return np.arange(cases.size), words
         return rows, device
 

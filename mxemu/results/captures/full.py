@@ -16,7 +16,7 @@ from mxemu.files import PathLike, envelope, open_binary, write_atomically
 from mxemu.formats import Array
 from mxemu.probes import protocol, suites
 from mxemu.probes.cases import Cases, Signature
-from mxemu.probes.protocol import digest, encode, json_line, parse_count
+from mxemu.probes.protocol import encode, json_line, parse_count
 from mxemu.probes.runner import EmulatedRunner, Runner
 from mxemu.results.captures.record import (
     Capture,
@@ -50,7 +50,7 @@ class FullCapture(Capture):
         with blaming(self.path), open(self.path, "rb") as stream:
             stream.seek(self.offsets[index + 1] - chunk.cases * fmt.dtype.itemsize)
             words = protocol.read_words(stream, fmt, chunk.cases)
-        return words if digest(words) == chunk.outputs else None
+        return words if chunk.has_outputs(words) else None
 
 
 def read_full(path: PathLike) -> FullCapture:

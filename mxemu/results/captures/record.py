@@ -27,6 +27,9 @@ class Chunk(NamedTuple):
     def of(cls, cases: Cases, d: Array) -> "Chunk":
         return cls(cases.size, digest(*cases), digest(d))
 
+    def has_outputs(self, d: Array) -> bool:
+        return digest(d) == self.outputs
+
     @classmethod
     def parse(cls, fields: Mapping[str, Any], largest: int) -> "Chunk":
         count = parse_count(fields, largest=largest)

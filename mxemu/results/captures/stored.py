@@ -1,7 +1,7 @@
 """Results that are already on disk, as a device that can be read and cannot be asked."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,16 @@ class Batch(NamedTuple):
     signature: Signature
     cases: Cases
     d: Array
+
+
+class Sealed(NamedTuple):
+    """A chunk of which a compact capture has the digest, and not every result."""
+
+    cases: Cases
+    accepts: Callable[[Array], bool]
+    """Whether these words are the device's, all of them."""
+    known: int
+    """How many of its results `batches` gives."""
 
 
 def kind_of(path: PathLike) -> str | None:
@@ -96,6 +106,15 @@ class Captures:
         for source in self._sources:
             parts = _of_capture(source) if isinstance(source, Capture) else _of_set(source)
             yield from (Batch(_signature(source), cases, d) for cases, d in parts if cases.size)
+
+    def sealed(self, signature: Signature) -> Iterator[Sealed]:
+        """The chunks of one signature that `batches` cannot give whole, but that can still test a model."""
+        for source in self._sources:
+            if isinstance(source, compact.CompactCapture) and source.signature == signature:
+                for index, chunk in enumerate(source.chunks):
+                    cases = source.inputs(index)
+                    if (known := len(source.answers(index, cases)[0])) < cases.size:
+                        yield Sealed(cases, chunk.has_outputs, known)
 
     @cached_property
     def _sources(self) -> list[Capture | ResultSet]:
