@@ -18,11 +18,12 @@ from mxemu.analysis.explain import Explanation
 from mxemu.analysis.identify import Identification
 from mxemu.cli import main
 from mxemu.refinement.result import Fit
+from mxemu.rules.datapath import Datapath
 from mxemu.units.evidence import Evidence
 from mxemu.units.rules import FAMILIES
 
 PINS = Path(__file__).parent / "fixtures" / "interface.txt"
-RETURNED = [Evidence, Explanation, Identification, Fit, *FAMILIES.values()]
+RETURNED = [Datapath, Evidence, Explanation, Identification, Fit, *FAMILIES.values()]
 
 
 def parameter_lines(name, function):

@@ -24,7 +24,7 @@ from mxemu.kernels.softfloat import (
     shift_right,
     word_of,
 )
-from mxemu.units.rules import CAST_ROUNDINGS
+from mxemu.rules.datapath import CAST_ROUNDINGS
 
 _CHUNK = 1 << 16
 _NOISE_BITS = 62

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import lru_cache
 from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from mxemu.errors import InputError
 from mxemu.formats import FP32, Array
@@ -68,7 +66,7 @@ def multiply(
     if operands.promotion and not vectorised:
         return _promoted(unit, operands, c, threads, path)
     if unit.d_format.is_integer:
-        with threadpool_limits(threads, "blas") if threads and work >= _WORTH_A_THREAD else nullcontext():
+        with integers.blas_limited(threads if work >= _WORTH_A_THREAD else None):
             integers.run(unit, operands, c, d, stop_if_abandoned)
     elif vectorised and work < _WORTH_A_THREAD and d.ndim <= 3:
         with ieee_mode():

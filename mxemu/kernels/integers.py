@@ -1,11 +1,27 @@
 """Integer units, through floating-point BLAS on runs of k so short that every sum is exact."""
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from mxemu.formats import FP32, INT32, Array, Format
 from mxemu.kernels.operands import Operands, spans
 from mxemu.kernels.parallel import Checkpoint
 from mxemu.units.record import Unit
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def blas_limited(threads: int | None) -> AbstractContextManager[object]:
+    # The limit is the whole process's. A call that met another's would restore that one for good.
+    exceeds = threads and any(library["num_threads"] > threads for library in _blas().info())
+    return _blas().limit(limits=threads) if exceeds else nullcontext()
 
 
 def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:

@@ -9,7 +9,7 @@ from mxemu.errors import InputError, InputTypeError, unknown_name
 from mxemu.formats import INTEGER_FORMATS, Array, FormatLike, format_named, format_of_dtype
 from mxemu.ops.arrays import as_array, check_spare_bits, round_to_words
 from mxemu.ops.tensors import like_inputs
-from mxemu.units.rules import CAST_ROUNDINGS
+from mxemu.rules.datapath import CAST_ROUNDINGS
 
 
 def cast(

@@ -18,8 +18,8 @@ from mxemu.files import PathLike, envelope, open_binary, open_envelope, write_at
 from mxemu.formats import UE4M3, UE8M0, Array, Format, format_named
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.suites import MAX_CASES, columns
+from mxemu.rules.named import FmaRule
 from mxemu.units.record import Scaling, Shape, Unit
-from mxemu.units.rules import FmaRule
 
 VERSION = 1
 MAX_LINE_BYTES = 8192

@@ -1,7 +1,7 @@
-"""The named rules, under the module name that release 0.1 gave them."""
+"""The rules of release 0.1, where its programs import them from."""
 
-from mxemu.rules.datapath import CAST_ROUNDINGS, MAX_STEP, ROUNDINGS
 from mxemu.rules.named import (
+    FAMILIES,
     ExactRule,
     FmaRule,
     FusedRule,
@@ -10,14 +10,10 @@ from mxemu.rules.named import (
     LoweredRule,
     PairwiseRule,
 )
-from mxemu.rules.record import FLUSH_SITES, Rule
+from mxemu.rules.record import Rule
 
 __all__ = [
-    "CAST_ROUNDINGS",
     "FAMILIES",
-    "FLUSH_SITES",
-    "MAX_STEP",
-    "ROUNDINGS",
     "ExactRule",
     "FmaRule",
     "FusedRule",
@@ -27,15 +23,3 @@ __all__ = [
     "PairwiseRule",
     "Rule",
 ]
-
-FAMILIES: dict[str, type[Rule]] = {
-    rule.family: rule
-    for rule in (FusedRule, LoweredRule, GroupedRule, LateAddRule, ExactRule, PairwiseRule, FmaRule)
-}
-
-
-def group_members(rule: LateAddRule | LoweredRule) -> list[list[int]]:
-    return [
-        [k for k in range(rule.step) if k // rule.group_run % rule.groups == group]
-        for group in range(rule.groups)
-    ]

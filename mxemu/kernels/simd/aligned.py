@@ -20,6 +20,7 @@ from mxemu.rules.limits import aligned_width, reach
 # With more, 2^(bits - E) could leave float32's range.
 _INT32_BITS = 26
 _LEAST_FLOAT32 = -149
+# A sum without an exponent has `lowest`, and an offset can raise that by less than this.
 _BEYOND_OFFSETS = 17
 
 # So many products are worth a pass over the rows of their own, unless other sums can overlap with them.

@@ -12,8 +12,9 @@ from mxemu.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, TF32, UE8M0
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.vectors import FEATURES, as_cases, feature_table, render, targeted
 from mxemu.probes.vectors.structure import JOININGS
+from mxemu.rules.datapath import ROUNDINGS
+from mxemu.rules.record import FLUSH_SITES
 from mxemu.units.architectures import all_units
-from mxemu.units.rules import FLUSH_SITES, ROUNDINGS
 from tests.probes.vectors.witnesses import made_up
 from tools.worked_rules import is_worked
 

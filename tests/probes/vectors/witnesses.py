@@ -18,8 +18,9 @@ from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.probes.vectors import targeted
 from mxemu.probes.vectors.structure import JOININGS, grouping
 from mxemu.probes.vectors.words import ONE, least_exponent, word_of
+from mxemu.rules.datapath import ROUNDINGS
+from mxemu.rules.named import FAMILIES
 from mxemu.units.record import Shape, Unit
-from mxemu.units.rules import FAMILIES, ROUNDINGS
 
 ALL_WIDTHS = range(1, 49)
 LIKELY_WIDTHS = range(9, 38)
