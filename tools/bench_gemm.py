@@ -1,6 +1,6 @@
-"""Time plans against plain mfma, and a language model under emulation. Exits 1 if a target is missed.
+"""Time plans against plain mfma, `identify`, and a language model. Exits 1 if a target is missed.
 
-python tools/bench_gemm.py [plans] [model] [--size 1024]
+python tools/bench_gemm.py [plans] [identify] [model] [--size 1024]
 """
 
 import argparse
@@ -12,12 +12,13 @@ from functools import partial
 import numpy as np
 
 import mxemu
-from mxemu import Plan
+from mxemu import Plan, Stagger, StreamK
+from mxemu.analysis.identify.space import choices_of
 from mxemu.bench.data import NORMAL, operand
 from mxemu.bench.timing import Call
 from mxemu.testing import assert_bitwise
 
-MOST_RATIO, MOST_SECONDS = 1.5, 10
+MOST_RATIO, MOST_SECONDS, MOST_SEARCH_SECONDS = 1.5, 10, 60
 REPEATS = 7
 MODEL, TOKENS = "distilbert/distilgpt2", 128
 
@@ -25,7 +26,10 @@ UNITS = [("rtx4060", "e4m3"), ("h100", "e4m3"), ("h100", "bf16"), ("mi300x", "fp
 ADA_SPLIT = partial(Plan.preset, "ada-fp8-split", merge="pairwise", promote_every=128)
 
 
-def cases(size: int) -> dict[str, dict[str, object]]:
+def cases(size: int, unit: mxemu.Unit) -> dict[str, dict[str, object] | None]:
+    """gemm's keywords, or None where the unit has no such plan."""
+    lanes = None if unit.instruction == "wgmma" else 128 // unit.a_format.bits
+    rows, columns = (Stagger(axis=axis, block=64, step=64, count=32) for axis in ("rows", "columns"))
     blocks, random = -(-size // 128), np.random.default_rng(0)
     scale_a, scale_b = (random.random((rows, blocks), np.float32) for rows in (size, blocks))
     return {
@@ -41,6 +45,25 @@ def cases(size: int) -> dict[str, dict[str, object]]:
             "out": "bf16",
         },
         "block-wise scales": {"scale_a": scale_a, "scale_b": scale_b, "scale_block": (1, 128, 128)},
+        "lanes": lanes and {"plan": Plan(lane_width=lanes)},
+        "2 slices, lanes": lanes and {"plan": Plan(slices=2, tile=128, lane_width=lanes)},
+        "2 slices in 3 balanced splits": {"plan": Plan(slices=2, splits=3, assign="balanced")},
+        "3 CUTLASS splits, summed in bf16": {
+            "plan": Plan.preset("cutlass-split", splits=3, tile=64, running_sum="bf16"),
+            "out": "bf16",
+        },
+        "staggered by 64 rows": {"plan": Plan(stagger=rows)},
+        "staggered by 64 columns": {"plan": Plan(stagger=columns)},
+        "staggered by 64 rows, lanes": lanes and {"plan": Plan(stagger=rows, lane_width=lanes)},
+        "staggered by 64 columns, lanes": lanes and {"plan": Plan(stagger=columns, lane_width=lanes)},
+        "stream-K, 128 x 128 on 48": {"plan": Plan(stream_k=StreamK(workgroups=48, rows=128, columns=128))},
+        "stream-K, 128 x 128 on 304": {"plan": Plan(stream_k=StreamK(workgroups=304, rows=128, columns=128))},
+        "truncated, then a bias": {
+            "plan": Plan(out_rounding="rz", after_cast="bias"),
+            "bias": random.random(size, np.float32),
+            "out": "bf16",
+        },
+        "plain FMAs": {"plan": Plan(instruction="fma")},
     }
 
 
@@ -56,18 +79,48 @@ def best_cpu_times(calls: list[Call]) -> np.ndarray:
 
 
 def plans(size: int) -> Iterator[bool]:
-    options, columns = cases(size), []
+    columns = []
     for arch, fmt in UNITS:
         unit = mxemu.unit(arch, fmt)
         a, b = (operand(unit.a_format, (size, size), NORMAL, seed) for seed in (0, 1))
+        options = {name: each for name, each in cases(size, unit).items() if each is not None}
         calls = [partial(mxemu.gemm, a, b, fmt, arch, threads=1, **each) for each in options.values()]
         plain, *times = best_cpu_times([partial(mxemu.mfma, a, b, None, fmt, arch, threads=1), *calls])
-        columns.append(times / plain)
+        columns.append(dict(zip(options, times / plain, strict=True)))
     print(f"CPU time of gemm over mfma, {size}^3, one thread; the target is at most {MOST_RATIO}")
     print(" " * 32 + "".join(f"{' '.join(unit):>14}" for unit in UNITS))
-    for name, ratios in zip(options, np.transpose(columns), strict=True):
-        print(f"{name:<32}" + "".join(f"{ratio:14.2f}" for ratio in ratios))
-        yield max(ratios) <= MOST_RATIO
+    for name in columns[0]:
+        print(f"{name:<32}" + "".join(f"{x[name]:14.2f}" if name in x else f"{'-':>14}" for x in columns))
+        yield max(column.get(name, 0) for column in columns) <= MOST_RATIO
+
+
+def identify() -> Iterator[bool]:
+    """On the operands of an MI300X's published figure, told neither the chip nor the conversion."""
+    import torch
+
+    generator = torch.Generator().manual_seed(8888)
+    a, b = (torch.randn(1024, 1024, generator=generator).numpy() for _ in "ab")
+    plan, random = Plan.preset("hipblaslt-tf32-1024"), np.random.default_rng(0)
+    run = partial(mxemu.gemm, fmt="tf32", arch="mi300x")
+    in_turn = Stagger(axis="rows", block=64, step=64, count=16)
+    at_random = Stagger(axis="rows", block=64, starts=64 * random.permutation(16))
+    order = random.permutation(1024)
+    outputs = {
+        "hipBLASLt's schedule": (run(a, b, plan=plan), True),
+        "each 64 rows start 64 k later": (run(a, b, plan=plan.replace(stagger=in_turn)), True),
+        "each 64 rows start at random": (run(a, b, plan=plan.replace(stagger=at_random)), True),
+        "k in random order": (run(a[:, order], b[order]), False),
+        "the last k dropped": (run(a[:, :-1], b[:-1]), False),
+    }
+    print(f"identify, 1024^3 in tf32, one thread; the target is under {MOST_SEARCH_SECONDS} s")
+    for name, (d, has_match) in outputs.items():
+        choices_of.cache_clear()
+        start = time.process_time()
+        found = mxemu.identify(a, b, None, d, "fp32", threads=1)
+        seconds = time.process_time() - start
+        outcome = "matched" if found.matches else found.diagnosis.verdict
+        print(f"{name:<32}{seconds:5.1f} s of CPU, {found.tried:>7,} candidates: {outcome}")
+        yield seconds < MOST_SEARCH_SECONDS and bool(found.matches) == has_match
 
 
 def model() -> Iterator[bool]:
@@ -97,11 +150,13 @@ def model() -> Iterator[bool]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="*", default=["model", "plans"], metavar="plans|model")
+    parser.add_argument(
+        "parts", nargs="*", default=["model", "plans", "identify"], metavar="plans|identify|model"
+    )
     parser.add_argument("--size", type=int, default=1024)
     arguments = parser.parse_args()
-    parts = {"plans": partial(plans, arguments.size), "model": model}
+    parts = {"plans": partial(plans, arguments.size), "identify": identify, "model": model}
     if unknown := set(arguments.parts) - parts.keys():
-        parser.error(f"choose from plans and model, not {unknown.pop()}")
+        parser.error(f"choose from plans, identify and model, not {unknown.pop()}")
     met = [each for part in arguments.parts for each in parts[part]()]
     sys.exit(not all(met))

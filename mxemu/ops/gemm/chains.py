@@ -14,13 +14,15 @@ from mxemu.kernels.operands import Operands, Scales
 from mxemu.ops.arrays import operand_words, round_to_words
 from mxemu.ops.gemm.problem import Change, Problem, working_format
 from mxemu.ops.scales import scale_words
-from mxemu.ops.shapes import Dimensions
+from mxemu.ops.shapes import Dimensions, broadcast
 from mxemu.ops.sparse import kept_indices, sparse_operands
 from mxemu.units.plan.schedule import Chain, Schedule, chains_in
 from mxemu.units.record import Unit
 
 # Up to this many words of operands and results, a kernel call costs more than copying them does.
 _WORTH_STACKING = 1 << 18
+# From this many rows on, it pays to find runs of k that can be copied whole.
+_WORTH_RUNS = 32
 _ONE = np.ones((1, 1), np.float32)
 
 
@@ -157,13 +159,11 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
 
     def full(a: Array, b: Array, count: int) -> tuple[Array, Array]:
         a, b = (_with_rank(x, len(lead) + 2) for x in (a, b))
-        return np.broadcast_to(a, (*lead, m, count)), np.broadcast_to(b, (*lead, count, n))
+        return broadcast(a, (*lead, m, count), "a"), broadcast(b, (*lead, count, n), "b")
 
     def gathered(scales: Scales, every: int) -> Scales:
         blocks = np.array([scale_blocks(chain, every, scales.block) for chain in chains])
-        return Scales(
-            *full(_taken(scales.a, blocks, -1), _taken(scales.b, blocks, -2), blocks.shape[1]), every
-        )
+        return Scales(*full(taken(scales.a, blocks, -1), taken(scales.b, blocks, -2), blocks.shape[1]), every)
 
     promotion, every = None, chains[0].promote_every
     if words.scales:
@@ -172,14 +172,11 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
         promotion = Scales(*full(_ONE[None], _ONE[None], -(-depth // every)), every)
     own = words.unit_scales and gathered(words.unit_scales, words.unit_scales.block)
 
-    if len(chains) == 1 and depth and all(parts := [run.span for run in chains[0].tiles]):
-        a, b = (
-            _joined([words.a[None, ..., x] for x in parts], -1),
-            _joined([words.b[None, ..., x, :] for x in parts], -2),
-        )
+    if len(chains) == len(chains[0].tiles) == 1 and (span := chains[0].tiles[0].span):
+        a, b = words.a[None, ..., span], words.b[None, ..., span, :]
     else:
         ks = np.array([chain.ks for chain in chains])
-        a, b = _taken(words.a, ks, -1), _taken(words.b, ks, -2)
+        a, b = taken(words.a, ks, -1), taken(words.b, ks, -2)
     return Operands(*full(a, b, depth), own, promotion)
 
 
@@ -188,7 +185,7 @@ def _kept(unit: Unit, offsets: Array, chains: list[Chain], rank: int) -> Array:
     span = _group_length(unit)
     firsts = np.array([chain.ks[::span] for chain in chains])[..., None]
     stored = np.where(firsts < 0, -1, firsts // 2 + np.arange(span // 2)).reshape(len(chains), -1)
-    return np.asarray(_with_rank(_taken(offsets, stored, -1), rank) + _lowest_kept(unit, stored.shape[1]))
+    return np.asarray(_with_rank(taken(offsets, stored, -1), rank) + _lowest_kept(unit, stored.shape[1]))
 
 
 def _lowest_kept(unit: Unit, count: int) -> Array:
@@ -205,20 +202,27 @@ def _with_rank(x: Array, rank: int) -> Array:
     return x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:])
 
 
-def _joined(parts: list[Array], axis: int) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
-
-
-def _taken(x: Array, indices: Array, axis: int) -> Array:
-    """[chain, ...]: x at indices[chain] along its last axis or the one before, and zero at -1."""
+def taken(x: Array, indices: Array, axis: int) -> Array:
+    """[list, ...]: x at indices[list] along its last axis or the one before, and zero at -1."""
     if axis == -2 and (x.shape[-1] == 1 or x.mT.flags.c_contiguous):
-        return _taken(x.mT, indices, -1).mT
-    # `take` is the quicker, but would first copy all of an array that is not contiguous.
+        return taken(x.mT, indices, -1).mT
     rest = (slice(None),) * (-1 - axis)
-    taken = x.take(indices, axis) if x.flags.c_contiguous else x[..., indices, *rest]
+    if not x.flags.c_contiguous:
+        result = x[..., indices, *rest]  # `take` would first copy all of x
+    elif axis == -1 and x.size > _WORTH_RUNS * x.shape[-1] and (run := _common_run(indices, x.shape[-1])) > 1:
+        runs = x.reshape(*x.shape[:-1], -1, run).take(indices[:, ::run] // run, -2)
+        result = runs.reshape(*x.shape[:-1], *indices.shape)
+    else:
+        result = x.take(indices, axis)
     if indices.min(initial=0) < 0:
-        taken[..., indices < 0, *rest] = 0
-    return np.moveaxis(taken, axis - 1, 0)
+        result[..., indices < 0, *rest] = 0
+    return np.moveaxis(result, axis - 1, 0)
+
+
+def _common_run(indices: Array, size: int) -> int:
+    """The longest aligned runs of neighbours into which both the indices and `size` divide."""
+    breaks = np.diff(indices, prepend=-2) != 1
+    return math.gcd(size, indices.shape[1], *np.nonzero(breaks)[1].tolist(), *indices[breaks].tolist())
 
 
 def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
@@ -226,7 +230,8 @@ def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
     shape = (*operands.a.shape[:-1], operands.b.shape[-1])
     start, result = (FP32, FP32) if operands.promotion else (unit.c_format, unit.d_format)
     # The kernel copies a whole row of zeros faster than it repeats one.
-    zeros = np.broadcast_to(np.zeros(shape[-1], start.word_dtype), shape)
+    row = np.zeros(shape[-1], start.word_dtype)
+    zeros = np.ndarray(shape, row.dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
     d = multiply(unit, operands, zeros).view(result.dtype)
     return d if operands.promotion else d.astype(working_format(unit).dtype, copy=False)
 

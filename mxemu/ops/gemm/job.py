@@ -3,13 +3,13 @@
 from collections import defaultdict
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import FP64, Array
-from mxemu.ops.gemm.chains import Multiply, Words, accumulate, check_schedule
+from mxemu.ops.gemm.chains import Multiply, Words, accumulate, check_schedule, taken
 from mxemu.ops.gemm.epilogue import Epilogue
 from mxemu.ops.gemm.problem import Problem
 from mxemu.ops.shapes import refuse_oversized
@@ -35,13 +35,22 @@ class Region(NamedTuple):
     """In a sample, which of its outputs."""
 
     @property
-    def index(self) -> tuple[object, ...]:
+    def index(self) -> tuple[Any, ...]:
         """Selects the region from an array [..., M, N]."""
         if self.members is not None:
             return (self.members,)
         if isinstance(self.rows, slice) or isinstance(self.columns, slice):
             return ..., self.rows, self.columns
         return ..., self.rows[:, None], self.columns
+
+    def store(self, part: Array, whole: Array) -> None:
+        """whole[self.index] = part, which for two lists of indices is much quicker by runs of columns."""
+        if isinstance(self.columns, slice):
+            whole[self.index] = part
+            return
+        edges = [0, *np.flatnonzero(np.diff(self.columns) > 1) + 1, self.columns.size]
+        for start, stop in pairwise(edges):
+            whole[..., self.rows, self.columns[start] : self.columns[stop - 1] + 1] = part[..., start:stop]
 
     def of_rows(self, x: Array) -> Array:
         """The region's part of an array [..., M, *], such as a."""
@@ -51,7 +60,9 @@ class Region(NamedTuple):
         """The region's part of an array [..., *, N], such as b."""
         if self.members is not None:
             return x[self.members]
-        return x[..., self.columns] if isinstance(self.columns, slice) else x.take(self.columns, -1)
+        return (
+            x[..., self.columns] if isinstance(self.columns, slice) else taken(x, self.columns[None], -1)[0]
+        )
 
 
 class Job(NamedTuple):
@@ -87,7 +98,7 @@ class Job(NamedTuple):
             )
             if totals is None:
                 totals = np.empty((*words.batch, words.a.shape[-2], words.b.shape[-1]), part.dtype)
-            totals[region.index] = part
+            region.store(part, totals)
         assert totals is not None
         return epilogue.finish(totals)
 
