@@ -6,27 +6,21 @@ import shutil
 from typing import Any
 
 import click
-import numpy as np
 
+from mxemu.analysis.explain.typed import parse_integers, parse_numbers
 from mxemu.analysis.identify import identify
+from mxemu.analysis.identify.report import misplaces_k
 from mxemu.cli.matrices import Reader, own_formats, reader_options
 from mxemu.cli.names import arch_or_unit, format_names, listed
-from mxemu.cli.output import force_option, json_option, note, print_json
+from mxemu.cli.output import force_option, json_option, note, print_json, progress_bar
 from mxemu.errors import InputError, plain
 from mxemu.files import refuse_overwrite
-from mxemu.formats import FP32, INT32, Array, Format, FormatsLike, format_named
+from mxemu.formats import FP32, INT32, FormatsLike, format_named
 from mxemu.ops.arrays import operand_words
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import unit
 from mxemu.units.plan import Plan
 from mxemu.units.record import Unit
-
-
-def parse_numbers(text: str, name: str, fmt: Format | None) -> Array:
-    try:
-        return np.array(float(text))
-    except ValueError:
-        raise InputError(f"{name}: {text!r} is neither a file nor a number") from None
 
 
 @click.command("identify")
@@ -105,18 +99,18 @@ def command(
         if text is not None
     }
     if scale_block is not None:
-        keywords["scale_block"] = tuple(int(x) if x.isdecimal() else x for x in scale_block.split(","))
+        keywords["scale_block"] = parse_integers(scale_block, "--scale-block")
     if kept is not None:
         keywords["kept"] = operand_words(reader.matrix(kept, "kept", INT32), INT32, "kept", strict=True)
-    search = {
+    search: dict[str, Any] = {
         "max_splits": max_splits,
         "exhaustive": exhaustive,
         "acc": format_names(acc),
         "instruction": instruction,
     }
-    found = identify(
-        a, b, c, d, formats, arch=chips or None, plan=given_plans or None, out=out, **search, **keywords
-    )
+    search |= {"arch": chips or None, "plan": given_plans or None, "out": out}
+    with progress_bar("Searching") as advance:
+        found = identify(a, b, c, d, formats, progress=advance, **search, **keywords)
 
     if as_json:
         print_json(found.to_dict())
@@ -126,7 +120,7 @@ def command(
         found.matches[0].plan.save(save_plan)
     elif save_plan:
         note(f"{save_plan} was not written: no plan matches")
-    click.get_current_context().exit(not found.matches)
+    click.get_current_context().exit(not found.matches or misplaces_k(found.diagnosis))
 
 
 def _default_units(chips: list[str | Unit], formats: FormatsLike | None) -> list[Unit]:

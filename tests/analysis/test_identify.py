@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import mxemu
-from mxemu import Plan, gemm, identify
+from mxemu import Plan, Stagger, StreamK, gemm, identify
 from mxemu.analysis.identify import space
 from mxemu.testing import assert_bitwise
-from tests.ops.gemm.data import factors, operands
+from tests.ops.gemm.data import factors, operands, scaled_operands, seed_8888, sparse_operands
 from tests.ops.gemm.recorded import recorded_calls
 
 # Its sums keep so few bits that every change of order shows, even in 16 bits.
@@ -22,12 +22,13 @@ def found(identification):
 
 
 def needs_a_split(call):
-    def reproduces(plan):
+    def gives_d(plan):
         return gemm(call.a, call.b, call.fmt, "ada", plan=plan, **call.keywords).tobytes() == call.d.tobytes()
 
-    return not any(reproduces(plan) for plan in candidate_plans(call.a.shape[1], 1, None) if plan.tile > 16)
+    return not any(gives_d(plan) for plan in candidate_plans(call.a.shape[1], 1, None) if plan.tile > 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("promotion", [None, 128])
 @pytest.mark.parametrize("merge", ["serial", "pairwise"])
 def test_the_splits_of_13_real_calls_are_found_without_being_told(hardware, merge, promotion):
@@ -64,6 +65,7 @@ def equivalent(plan, call):
     return own.tobytes() == call.d.tobytes() and ours.tobytes() == theirs.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "plan"),
     [
@@ -85,6 +87,101 @@ def test_the_chip_and_the_plan_are_found_and_every_match_is_one(arch, plan):
     for match in identification.matches:
         assert_bitwise(gemm(a, b, None, match.unit, plan=match.plan), d)
     assert not identification.nearest and repr(plan) in str(identification)
+
+
+def reproduces(match, a, b, d, **keywords):
+    return gemm(a, b, None, match.unit, plan=match.plan, **keywords).tobytes() == d.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("arch", "plan"),
+    [
+        ("mi300x", Plan(splits=2, tile=16, assign="interleaved")),
+        ("mi300x", Plan(slices=2, lane_width=8, instruction="32x32")),
+        ("mi300x", Plan(splits=5, tile=32, assign="balanced", lane_width=8)),
+        ("mi300x", Plan(lane_width=16, remainder="padded")),
+        ("mi300x", Plan(lane_width=8, stagger=Stagger(axis="columns", block=16, step=64, count=32))),
+        ("mi300x", Plan(slices=2, stagger=Stagger(axis="rows", block=16, starts=(128, 64, 192)))),
+        ("h100", Plan.preset("cutlass-sliced", splits=3)),
+        ("h100", Plan.preset("cublas-gemv", splits=8, tile=4, merge="butterfly")),
+        ("h100", Plan(stream_k=StreamK(workgroups=3, rows=32, columns=32))),
+    ],
+    ids=str,
+)
+def test_a_librarys_schedule_is_found_and_holds_on_other_data(arch, plan):
+    (a, b), others = (operands("bf16", 40, 300, 40, seed) for seed in (0, 1))
+    d = gemm(a, b, "bf16", arch, plan=plan)
+    identification = identify(a, b, None, d, "bf16", arch=arch, max_splits=5)
+    assert reproduces(identification.matches[0], *others, gemm(*others, "bf16", arch, plan=plan))
+    assert identification.diagnosis is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "stagger", [None, Stagger(axis="rows", block=64, starts=64 * np.random.default_rng(0).permutation(16))]
+)
+def test_the_schedule_behind_an_mi300x_figure_is_found(stagger):
+    (a, b), plan = seed_8888(), Plan.preset("hipblaslt-tf32-1024", stagger=stagger)
+    best = identify(a, b, None, gemm(a, b, "tf32", "mi300x", plan=plan), "fp32").matches[0]
+    assert (best.unit, best.plan) == (mxemu.unit("mi300x", "tf32"), plan.replace(instruction=None))
+
+
+@pytest.mark.slow
+def test_a_stagger_is_found_under_a_bf16_output_and_from_a_sample():
+    a, b = operands("bf16", 256, 1024, 512, spread=0)
+    plan = Plan(lane_width=8, stagger=Stagger(axis="rows", block=64, step=128, count=8))
+    for out, at in (("bf16", None), ("fp32", np.ix_(np.arange(3, 256, 9), np.arange(5, 512, 40)))):
+        d = gemm(a, b, "bf16", "mi300x", plan=plan, out=out)
+        matches = identify(a, b, None, d if at is None else d[at], "bf16", arch="mi300x", at=at).matches
+        assert reproduces(matches[0], a, b, d, out=out)
+
+
+def test_a_truncated_output_and_a_late_bias_are_matched():
+    (a, b), bias = operands("bf16", 16, 64, 16), mxemu.cast(factors(16) * 9, "bf16")
+    wide, limits = mxemu.mfma(a, b, None, "bf16", "h100"), {"arch": "h100", "max_splits": 1}
+    truncated = mxemu.from_bits(mxemu.to_bits(wide) >> 16, "bf16")
+    assert identify(a, b, None, truncated, "bf16", **limits).matches[0].plan == Plan(out_rounding="rz")
+    late = wide.astype(bias.dtype) + bias
+    assert identify(a, b, None, late, "bf16", bias=bias, **limits).matches[0].plan == Plan(after_cast="bias")
+    assert identify(a, b, bias, late, "bf16", **limits).matches[0].plan == Plan(after_cast="c")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
+def test_ones_that_sum_short_on_an_h100_have_lost_the_tail_of_k(dtype):
+    """As bitequiv's cublas_gemm_bug_reproduce.py reports of cuBLASLt 12.8.5 and 13.1.1."""
+    a, b, d = np.ones((1, 11_528)), np.ones((11_528, 8)), np.full((1, 8), 11_520, dtype)
+    identification = identify(a, b, None, d, "fp16", arch="h100", max_splits=9)
+    assert not identification.matches and not identification.diagnosis.within
+    assert identification.diagnosis.culprits[0].ks == (range(11_520, 11_528),)
+
+
+def test_a_lost_tail_is_told_though_a_16_bit_sum_fits_too():
+    a, b, d = np.ones((1, 2_050)), np.ones((2_050, 1)), np.float16([[2_048]])
+    identification = identify(
+        a, b, None, d, "fp16", arch="h100", plan=[Plan(), Plan(splits=2, tile=16, running_sum="bf16")]
+    )
+    assert identification.matches and identification.diagnosis.culprits[0].ks == (range(2_048, 2_050),)
+    assert str(identification).startswith(str(identification.diagnosis))
+
+
+def test_scaled_sparse_and_integer_units_are_searched():
+    plan, limits = Plan(splits=2, tile=128, assign="interleaved"), {"max_splits": 2}
+    a, b, scales = scaled_operands("e4m3", "ue8m0", 32, 6, 384, 6)
+    d = gemm(a, b, "e4m3", "b200", plan=plan, alpha=0.3, **scales)
+    matches = identify(
+        a, b, None, d, "e4m3", arch=["h100", "b200", "mi355x"], alpha=0.3, **scales, **limits
+    ).matches
+    assert {(match.unit.arch, match.plan) for match in matches} == {("blackwell", plan)}
+
+    a, b, kept = sparse_operands(6, 384, 6)
+    d = gemm(a, b, "fp16", "a100", plan=plan, instruction="sparse", kept=kept)
+    assert found(identify(a, b, None, d, "fp16", arch="a100", kept=kept, **limits)) == {
+        ("ampere", plan, "gemm")
+    }
+
+    a, b = np.arange(-60, 60).reshape(2, 60), np.arange(120).reshape(60, 2)
+    assert identify(a, b, None, a @ b, "int8", arch="h100", **limits).matches[0].plan == Plan()
+    assert not identify(a, b, None, a @ b + 1, "int8", arch="h100", **limits).diagnosis.within
 
 
 @pytest.mark.parametrize("field", ["partials", "running_sum"])
@@ -122,6 +219,7 @@ def test_block_wise_scales_and_batches_are_searched():
     assert ("ada", plan, "gemm") in found(identify(a, b, None, d, "e4m3", arch="ada", max_splits=4, **scales))
 
 
+@pytest.mark.slow
 def test_one_wrong_bit_anywhere_makes_a_near_miss():
     a, b = operands("bf16", 90, 200, 80)
     d = gemm(a, b, "bf16", "h100", plan=Plan(splits=2, assign="interleaved"))
@@ -132,6 +230,7 @@ def test_one_wrong_bit_anywhere_makes_a_near_miss():
     assert (best.unit.arch, best.plan.assign, best.mismatches) == ("hopper", "interleaved", 1)
     counts = [match.mismatches for match in identification.nearest]
     assert counts == sorted(counts) and "No match" in str(identification)
+    assert identification.diagnosis.verdict == "within rounding"
 
 
 def test_where_very_many_match_exactly_those_are_listed():
@@ -172,6 +271,8 @@ def test_plans_of_ones_own_replace_the_search():
         ({"plan": Plan(promote_every=1), "arch": "h100"}, "would cut an instruction"),
         ({"max_splits": 0}, "max_splits must be"),
         ({"scale": 2}, "unknown keyword"),
+        ({"at": ([0], [3]), "d": [1]}, r"each axis of a result \(2, 3\)"),
+        ({"at": ([0, 1], [0, 0]), "d": [1]}, r"indices in at have \(2,\)"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

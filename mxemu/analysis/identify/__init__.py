@@ -1,13 +1,16 @@
 """`identify`: which units, input conversions and plans reproduce a GPU's output."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from mxemu.analysis.diagnosis import Diagnosis, diagnose
 from mxemu.analysis.identify import space
 from mxemu.analysis.identify.grid import Candidate, Grid
 from mxemu.analysis.identify.outputs import expected_words, output_format, sampled
-from mxemu.analysis.identify.report import Identification, Match
+from mxemu.analysis.identify.report import Identification, Match, misplaces_k
 from mxemu.analysis.identify.rounds import Rounds
 from mxemu.analysis.identify.search import Search
 from mxemu.analysis.identify.staggers import find_staggers
@@ -16,14 +19,17 @@ from mxemu.errors import InputError, checked_count
 from mxemu.formats import FormatsLike
 from mxemu.ops.arrays import as_array, checked_threads
 from mxemu.ops.gemm import is_scaled
-from mxemu.ops.gemm.problem import problem_of
+from mxemu.ops.gemm.problem import problem_of, sample_places
 from mxemu.units.lookup import ArchLike, is_capability
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.plan.fields import MAX_SPLITS
+from mxemu.units.record import Unit
 
 __all__ = ["Identification", "Match", "identify"]
 
-_NEAREST = 5
+_NEAREST, _ROUNDS = 5, 9
+# A diagnosis takes about 80 bytes an output, so a larger result is sampled.
+_DIAGNOSED_WHOLE, _DIAGNOSED_SAMPLE = 1 << 24, 1 << 11
 # Multiply-adds spent on confirming matches, unless the search is exhaustive. Some are always confirmed.
 _CONFIRMATION_WORK = 1 << 35
 _ALWAYS_CONFIRMED = 32
@@ -46,6 +52,7 @@ def identify(
     instruction: str | None = None,
     strict: bool = False,
     threads: int | None = None,
+    progress: Callable[[float, float], None] | None = None,
     **keywords: Any,
 ) -> Identification:
     """Find the units and plans under which a @ b + c has exactly the bits of d.
@@ -55,7 +62,7 @@ def identify(
     If d holds only some outputs, `at=(rows, columns)` says which: d is `result[rows, columns]`.
 
     Rarer kinds of plan are tried only while nothing matches. Where the data let very many candidates
-    match, only `exhaustive` confirms them all.
+    match, only `exhaustive` confirms them all. `progress` is called with (done, total) after each kind.
 
     Returns the matches, or else the nearest misses and a diagnosis. Raises `InputError` if d has another
     shape than the product or is not in its format, or if no unit or no given plan can run the product.
@@ -72,11 +79,11 @@ def identify(
     expected = expected_words(result, out)
     if problem.kept is not None and instruction is None:
         instruction = "sparse"
-    claimed, narrower = candidate_units(problem, archs, fmt, acc, instruction, out)
-    units = able_units(claimed + narrower, problem, strict)
+    units = able_units(candidate_units(problem, archs, fmt, acc, instruction, out), problem, strict)
     rounds = Rounds(problem, units, out, checked_count("max_splits", max_splits, 1, MAX_SPLITS))
 
     search = Search(problem, expected, out, seed, checked_threads(threads))
+    report = progress or (lambda done, total: None)
     work = result.size * max(problem.shape.k, 1)
     most = math.inf if exhaustive else max(_CONFIRMATION_WORK // work, _ALWAYS_CONFIRMED)
     if plans is None:
@@ -84,45 +91,57 @@ def identify(
     else:
         found, first = [], rounds.given([checked_plan(each) for each in plans])
     found += _matches(search, first, most)
-    if not found and plans is None:
-        found = next(filter(None, _rarer(search, rounds, first, most, cores=instruction is None)), [])
+
+    report(1, _ROUNDS)
+    diagnosis = _diagnosis(search, units) if all(map(_loses_bits, found)) else None
+    if not found and plans is None and not misplaces_k(diagnosis):
+        for done, found in enumerate(_rarer(search, rounds, most, cores=instruction is None), 2):
+            report(done, _ROUNDS)
+            if found:
+                break
+    if found and diagnosis and (diagnosis.within or not all(map(_loses_bits, found))):
+        diagnosis = None
     near = [] if found else search.nearest(first)[:_NEAREST]
     matches, nearest = (
         [Match(unit, x.plan, search.mismatches.get(x, 0), x.call) for x in chosen for unit in x.units]
         for chosen in (found, near)
     )
-    return Identification(matches, nearest, result.size, search.tried, search.unconfirmed)
+    return Identification(matches, nearest, result.size, search.tried, search.unconfirmed, diagnosis)
 
 
-def _rarer(
-    search: Search, rounds: Rounds, first: list[Grid], most: float, *, cores: bool
-) -> Iterator[list[Candidate]]:
+def _diagnosis(search: Search, units: list[Unit]) -> Diagnosis:
+    problem, values = search.problem, search.expected.view(search.out.dtype)
+    if values.size > _DIAGNOSED_WHOLE:
+        places = np.sort(sample_places(values.shape, _DIAGNOSED_SAMPLE, search.seed))
+        problem, values = problem.at(places), values[places]
+    return diagnose(problem, values, units)
+
+
+def _loses_bits(candidate: Candidate) -> bool:
+    """Whether it sums in 16 bits. On plain data, such a plan can match a faulty output by chance."""
+    plan = candidate.plan
+    return bool(plan.partials or plan.running_sum) or candidate.units[0].d_format.bits <= 16
+
+
+def _rarer(search: Search, rounds: Rounds, most: float, *, cores: bool) -> Iterator[list[Candidate]]:
     """The matches of each later round."""
-    bases = list(first)
-    for make, kind in (
-        (rounds.with_lanes, space.few_tensile),
-        (rounds.plain, space.cutlass),
-        (rounds.with_lanes, space.rotated),
-        (rounds.with_lanes, space.many_tensile),
-    ):
-        yield _matches(search, grids := make(kind), most)
+    amd, bases = rounds.on("AMD"), rounds._replace(max_splits=1).plain(space.common)
+    for own, kind in ((rounds, space.few_tensile), (rounds, space.rotated), (amd, space.many_tensile)):
+        yield _matches(search, grids := own.plain(kind) + own.permuted(kind), most)
         bases += grids
+    yield _matches(search, rounds.plain(space.cutlass), most)
     yield _matches(search, rounds.on_cores() if cores else [], most)
     yield find_staggers(search, bases)
-    yield _matches(search, rounds.with_lanes(space.streamed), most)
+    yield _matches(search, rounds.plain(space.streamed) + amd.permuted(space.streamed), most)
 
 
 def _matches(search: Search, grids: list[Grid], most: float) -> list[Candidate]:
-    return [match for grid in grids for match in search.find(grid, most)]
+    return sorted((match for grid in grids for match in search.find(grid, most)), key=lambda x: x.rank)
 
 
 def _listed(choice: Any, name: str) -> list[Any] | None:
     if isinstance(choice, list | tuple) and not choice:
         raise InputError(f"{name} is empty; leave it out to search them all")
-    return (
-        None
-        if choice is None
-        else list(choice)
-        if isinstance(choice, list | tuple) and not is_capability(choice)
-        else [choice]
-    )
+    if isinstance(choice, list | tuple) and not is_capability(choice):
+        return list(choice)
+    return None if choice is None else [choice]

@@ -30,6 +30,8 @@ class Candidate(NamedTuple):
     """They compute the same under this plan."""
     plan: Plan
     call: str = "gemm"
+    rank: tuple[int, int] = (0, 0)
+    """The lower, the simpler."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,9 @@ class Grid:
         assert plan is not None
         units = tuple(unit for unit in self.groups[group] if self._plan_for(Choice([plan], None), unit))
         ends = {"out_rounding": end.out_rounding, "after_cast": end.after_cast}
-        return Candidate(units, plan.replace(input_rounding=self.input_rounding, **ends))
+        return Candidate(
+            units, plan.replace(input_rounding=self.input_rounding, **ends), rank=(ending, choice)
+        )
 
     def outputs(
         self, wanted: Array, part: Problem, multiply: Multiply

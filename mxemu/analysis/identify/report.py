@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from mxemu.analysis.diagnosis import Diagnosis
 from mxemu.units.plan import Plan
 from mxemu.units.record import Unit
 
-_PLANS_SHOWN, _INSTRUCTIONS_SHOWN = 4, 2
+_PLANS_SHOWN, _MISSES_SHOWN, _INSTRUCTIONS_SHOWN = 3, 2, 2
 
 
 class Match(NamedTuple):
@@ -32,6 +33,8 @@ class Identification:
     """How many computations were candidates."""
     unconfirmed: int
     """How many of them were left untried on the whole, because so many matched already."""
+    diagnosis: Diagnosis | None = None
+    """How far the output is from the exact product, and why: if nothing matches, or only 16-bit sums do."""
 
     def __repr__(self) -> str:
         return self.text()
@@ -41,9 +44,9 @@ class Identification:
         groups = defaultdict(list)
         for match in self.matches or self.nearest:
             groups[match.call, match.plan, match.mismatches, match.unit.formats_label].append(match.unit)
-        verdict = "Exact matches" if self.matches else "No match. Nearest misses"
-        lines = [f"{verdict} on {self.outputs:,} outputs, from {self.tried:,} candidates:"]
-        shown = len(groups) if everything else _PLANS_SHOWN
+        counts = f"on {self.outputs:,} outputs, from {self.tried:,} candidates"
+        lines = [f"Exact matches {counts}:" if self.matches else "Nearest misses:"]
+        shown = len(groups) if everything else _PLANS_SHOWN if self.matches else _MISSES_SHOWN
         for (call, plan, mismatches, formats), units in islice(groups.items(), shown):
             missed = f"{mismatches:,} wrong: " if mismatches else ""
             lines.append(f"  {plan}")
@@ -52,10 +55,17 @@ class Identification:
         if len(groups) > shown and self.matches:
             lines.append(f"  and {len(groups) - shown:,} more plans: these data tell few candidates apart")
         if self.unconfirmed:
-            lines.append(f"  {self.unconfirmed:,} more may match; exhaustive=True tries them on the whole")
-        return "\n".join(
+            lines.append(f"  {self.unconfirmed:,} more may match; exhaustive=True or --exhaustive tries them")
+        text = "\n".join(
             textwrap.fill(x, width, subsequent_indent=" " * 6, break_on_hyphens=False) for x in lines
         )
+        if self.diagnosis is None:
+            return text
+        if not self.matches:
+            return f"No match {counts}.\n{self.diagnosis}\n\n{text}"
+        if misplaces_k(self.diagnosis):
+            return f"{self.diagnosis}\n\nPlans that sum in 16 bits fit too, perhaps by chance.\n{text}"
+        return f"{text}\nThey sum in 16 bits, which loses more than any order of summation in fp32."
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, as JSON can hold it."""
@@ -65,7 +75,13 @@ class Identification:
             "unconfirmed": self.unconfirmed,
             "matches": [_entry(match) for match in self.matches],
             "nearest": [_entry(match) for match in self.nearest],
+            "diagnosis": self.diagnosis and self.diagnosis.to_dict(),
         }
+
+
+def misplaces_k(diagnosis: Diagnosis | None) -> bool:
+    """Whether a dropped or doubled range of k explains the output."""
+    return diagnosis is not None and any(culprit.ks for culprit in diagnosis.culprits)
 
 
 def _entry(match: Match) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from mxemu.formats import BF16, FP16, Array, Format
 from mxemu.ops.gemm.chains import check_schedule
 from mxemu.ops.gemm.job import regions_of, runnable
 from mxemu.ops.gemm.problem import Problem, working_format
+from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.plan import Plan
 from mxemu.units.plan.building import lanes_for
 from mxemu.units.plan.instructions import FMA, lane_runs, sibling
@@ -46,12 +47,18 @@ class Rounds(NamedTuple):
             for rounding in input_roundings(self.problem, group[0]):
                 yield Candidate(tuple(group), Plan(input_rounding=rounding), "mfma")
 
+    def on(self, *vendors: str) -> "Rounds":
+        """For the units of these vendors alone, and any custom ones."""
+        return self._replace(
+            units=[x for x in self.units if x.custom or ARCHITECTURES[x.arch].vendor in vendors]
+        )
+
     def plain(self, kind: Kind) -> list[Grid]:
         return self._of_kind(kind, self.units, None)
 
-    def with_lanes(self, kind: Kind) -> list[Grid]:
-        """Without a permutation, then with each that some unit's lanes can make."""
-        grids = self.plain(kind)
+    def permuted(self, kind: Kind) -> list[Grid]:
+        """With each permutation that some unit's lanes can make."""
+        grids = []
         for ratio, units in product(_WIDTHS, grouped(self.units, lane_runs)):
             if (layout := lane_runs(units[0])) and layout[0] > 1:
                 grids += self._of_kind(kind, units, Lanes(*layout, ratio * layout[1]))
@@ -90,13 +97,15 @@ class Rounds(NamedTuple):
         return self.problem.block_scales and self.problem.block_scales.block
 
     def _of_kind(self, kind: Kind, units: list[Unit], lanes: Lanes | None) -> list[Grid]:
+        if not units:
+            return []
         problem, out = self.problem, self.out
         m, n = problem.extent if kind is space.streamed else (0, 0)
         limits = Limits(
             m, n, problem.shape.k, self.max_splits, out.name if out in (FP16, BF16) else None, lanes
         )
         endings = [Plan()]
-        if units and not out.is_integer and out.bits < working_format(units[0]).bits:
+        if not out.is_integer and out.bits < working_format(units[0]).bits:
             late = [name for name in ("bias", "c") if getattr(problem.terms, name) is not None]
             endings = [Plan(out_rounding=x, after_cast=name) for name in (None, *late) for x in ("rne", "rz")]
         choices = space.choices_of(kind, limits, self._scale_block)

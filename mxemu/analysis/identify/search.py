@@ -20,7 +20,7 @@ from mxemu.ops.gemm.problem import Problem, sample_places
 from mxemu.ops.products import mfma
 
 # From a failed candidate's wrong outputs: two remove most of the others cheaply, then more are tried.
-_SIEVES = (slice(0, 2), slice(2, 16))
+_SIEVES = (slice(0, 2), slice(2, 6), slice(6, 16))
 # When nothing matches: (outputs in the sample, candidates kept) for each round of the ranking.
 _RANKING = ((8, 256), (64, 32), (512, 4))
 _KEPT_WRONG = _RANKING[-1][0]
@@ -101,10 +101,14 @@ class Search:
 
     def wrong_outputs(self, candidate: Candidate) -> Array:
         """Run a candidate on the whole, and return the flat indices of the outputs that it gets wrong."""
-        wrong = np.flatnonzero(self._run(self.problem, candidate) != self.expected)
+        words = self._run(self.problem, candidate)
+        wrong = np.flatnonzero(words != self.expected)
         self.mismatches[candidate] = wrong.size
         if wrong.size:
-            self.telling.append(wrong[sample_places(wrong.shape, _KEPT_WRONG, self.seed)])
+            some = wrong[sample_places(wrong.shape, _SMALL_RESULT, self.seed)]
+            # Where the products cancel, even a 16-bit output shows the accumulator's last bits.
+            farthest = np.argsort(-ulp_distance(words[some], self.expected[some], self.out), kind="stable")
+            self.telling.append(np.append(some[farthest[: _SIEVES[1].stop]], some[:_KEPT_WRONG]))
         return wrong
 
     def _pool(self, count: int) -> Array:

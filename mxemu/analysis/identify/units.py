@@ -21,28 +21,28 @@ def candidate_units(
     acc: FormatsLike | None,
     instruction: str | None,
     out: Format,
-) -> tuple[list[Unit], list[Unit]]:
-    """The units of these GPUs, or of all, for these formats; then those with less precision than claimed."""
-    claimed: list[Unit] = []
-    narrower: list[Unit] = []
+) -> list[Unit]:
+    """The units of these GPUs, or of all, that a library could have used for these formats."""
+    units: list[Unit] = []
     refusals = []
     accumulators = [acc] if acc is not None else [None, out] if out in (FP16, BF16) else [None]
     for arch in ARCHITECTURES if archs is None else archs:
         chip = chip_or_unit(arch)
         if isinstance(chip, Unit):
-            claimed.append(problem.unit(chip, fmt, acc, instruction))
+            units.append(problem.unit(chip, fmt, acc, instruction))
             continue
-        for index, (inputs, accumulator) in enumerate(product(_input_formats(fmt, chip), accumulators)):
+        for inputs, accumulator in product(_input_formats(fmt, chip), accumulators):
             try:
                 default = problem.unit(chip.name, inputs, accumulator, instruction)
             except InputError as refusal:
                 refusals.append(refusal)
                 continue
-            others = [x for x in chip.units if instruction is None and _role(x) == _role(default)]
-            (narrower if index else claimed).extend([default, *others])
-    if not claimed + narrower:
+            units.append(default)
+            if instruction is None:
+                units += [x for x in chip.units_for(inputs) if _role(x) == _role(default)]
+    if not units:
         raise InputError(f"no GPU that was searched can run this; for one, {refusals[0]}")
-    return list(dict.fromkeys(claimed)), list(dict.fromkeys(narrower))
+    return list(dict.fromkeys(units))
 
 
 def able_units(units: list[Unit], problem: Problem, strict: bool) -> list[Unit]:
