@@ -117,7 +117,7 @@ def command(
     else:
         click.echo(plain(found.text(everything=everything, width=shutil.get_terminal_size().columns)))
     if save_plan and found.matches:
-        found.matches[0].plan.save(save_plan)
+        found.matches[0].save_plan(save_plan)
     elif save_plan:
         note(f"{save_plan} was not written: no plan matches")
     click.get_current_context().exit(not found.matches or misplaces_k(found.diagnosis))

@@ -44,6 +44,7 @@ def test_the_splits_of_13_real_calls_are_found_without_being_told(hardware, merg
         assert_identified(next(chosen), max_splits=16)
 
 
+@pytest.mark.slow
 def test_the_default_search_reaches_a_real_call_of_more_splits(hardware):
     calls = (call for call in recorded_calls(hardware) if call.plan.splits > 16)
     assert_identified(next(filter(needs_a_split, calls)))

@@ -3,6 +3,7 @@ import pytest
 
 import mxemu
 from mxemu import Plan
+from mxemu.testing import assert_bitwise
 from tests.cli.commands import refusal, report, run
 from tests.ops.gemm.data import factors, operands, scaled_operands
 
@@ -27,6 +28,25 @@ def test_a_match_is_shown_and_its_plan_saved(arrays):
     assert "exists" in refusal("identify", "all.npz", "--save-plan", "plan.json")
     found = report("identify", "a.npy", "b.npy", "d.npy", "--arch", "h100", "--plan", "plan.json")
     assert (Plan(**found["matches"][0]["plan"]), found["diagnosis"]) == (PLAN, None)
+
+
+def test_a_saved_plan_names_an_instruction_that_is_not_the_usual_one(arrays):
+    call = *arrays[:2], "fp16", "mi300x"
+    d = mxemu.gemm(*call, plan=Plan(lane_width=8, instruction="32x32"))
+    np.save("d", d)
+    run(
+        "identify",
+        "a.npy",
+        "b.npy",
+        "d.npy",
+        "--arch",
+        "mi300x",
+        "--max-splits",
+        "1",
+        "--save-plan",
+        "p.json",
+    )
+    assert_bitwise(mxemu.gemm(*call, plan=mxemu.load_plan("p.json")), d)
 
 
 def test_a_dropped_k_is_diagnosed_within_the_terminals_width(arrays, monkeypatch):
@@ -56,8 +76,8 @@ def test_bit_patterns_scales_and_an_epilogue_are_read():
     d = mxemu.gemm(a, b, "e4m3", "b200", alpha=0.5, beta=2, out="bf16", **terms, **scales)
     words = {"a": a, "b": b.T, "d": d, "scale_a": scales["scale_a"], "scale_b": scales["scale_b"].T}
     np.savez("x", **{name: mxemu.to_bits(x) for name, x in words.items()}, **terms)
-    options = "--fmt e4m3 --out bf16 --bits --transpose-b --scale ue8m0 --alpha 0.5 --beta 2 --arch b200 --plan plain"
-    files = "x.npz --bias x.npz:bias --scale-a x.npz:scale_a --scale-b x.npz:scale_b"
+    options = "--fmt e4m3 --out bf16 --bits --transpose-b --scale ue8m0 --arch b200 --plan plain"
+    files = "x.npz --alpha 0.5 --beta 2 --bias x.npz:bias --scale-a x.npz:scale_a --scale-b x.npz:scale_b"
     assert report("identify", *files.split(), *options.split())["matches"][0]["instruction"] == "tcgen05.mma"
 
 

@@ -7,7 +7,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from mxemu.analysis.diagnosis import Diagnosis
+from mxemu.files import PathLike
+from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.plan import Plan
+from mxemu.units.plan.instructions import FMA
 from mxemu.units.record import Unit
 
 _PLANS_SHOWN, _MISSES_SHOWN, _INSTRUCTIONS_SHOWN = 3, 2, 2
@@ -20,6 +23,19 @@ class Match(NamedTuple):
     """On the whole result."""
     call: str
     """Either "gemm", or "mfma" if c starts the chain; the plan then gives only the input rounding."""
+
+    def save_plan(self, path: PathLike) -> None:
+        """Write the plan. It names the unit's instruction, unless that is its chip's usual one."""
+        unit, plan = self.unit, self.plan
+        if not unit.custom and not plan.instruction:
+            chip = ARCHITECTURES[unit.arch]
+            usual = next(
+                x for x in chip.units_for((unit.a_format, unit.b_format)) if x.formats == unit.formats
+            )
+            plan = plan.replace(
+                instruction=FMA if unit.arch == "ieee" else None if usual == unit else unit.instruction
+            )
+        plan.save(path)
 
 
 @dataclass(frozen=True, repr=False)
