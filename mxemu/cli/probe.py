@@ -86,7 +86,13 @@ _OPTIONS = {
     "--timeout", default=60.0, show_default=True, metavar="SECONDS", help="A runner's time per chunk."
 )
 @scheduler_options
-@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FOLDER", help="Where to write.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Where to write.  [--here, --library: probed]",
+)
 @click.option("--details", is_flag=True, help="Show the features and mismatches of every capture.")
 @force_option
 @json_option
