@@ -65,7 +65,7 @@ class Rounds(NamedTuple):
         return grids
 
     def on_cores(self) -> list[Grid]:
-        kinds = (x for x in self.units if not (x.custom or x.scaling or x.sparsity) and x.d_format.bits >= 32)
+        kinds = (x for x in self.units if not (x.custom or x.scaling or x.sparsity) and x.c_format.bits >= 32)
         units = dict.fromkeys(sibling(x, FMA) for x in kinds if x.a_format.bits >= 16)
         return self._of_kind(space.cores, list(units), None)
 

@@ -157,11 +157,10 @@ def distinct(plans: Iterable[Plan], k: int, lanes: Lanes | None, scale_block: in
 
 
 def _tensile(limits: Limits, counts: range) -> Iterator[Fields]:
-    for splits, slices, tile in product(counts, (1, 2, 4), DEEP_TILES):
+    for tile, splits, slices in product(DEEP_TILES, counts, (1, 2, 4)):
         if tile >= 16 * slices and (splits == 1 or limits.k >= tile * splits):
-            for assign in ("interleaved", "balanced", "contiguous") if splits > 1 else ("contiguous",):
-                if assign != "contiguous" or splits <= FEW_SPLITS:
-                    yield {"splits": splits, "tile": tile, "assign": assign, "slices": slices}
+            assigns = ["contiguous"] * (splits <= FEW_SPLITS) + ["interleaved", "balanced"] * (splits > 1)
+            yield from ({"splits": splits, "tile": tile, "assign": x, "slices": slices} for x in assigns)
 
 
 def _merge_formats(limits: Limits) -> list[Fields]:

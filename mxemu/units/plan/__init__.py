@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mxemu.errors import InputError, InputTypeError, blaming, unknown_name
 from mxemu.files import PathLike, read_document, write_document
 from mxemu.units.plan.blocks import Place, brief
@@ -145,10 +143,11 @@ def checked_plan(plan: object) -> Plan:
 
 
 def _runs(chain: Chain) -> tuple[Run, ...]:
-    ks = chain.ks
-    breaks = np.flatnonzero((ks[1:] >= 0) & ((ks[1:] != ks[:-1] + 1) | (ks[:-1] < 0))) + 1
-    parts = [(part[part >= 0], part.size) for part in np.split(ks, breaks)]
-    return tuple(Run(int(own[0]), int(own[-1]) + 1, size - own.size) for own, size in parts if own.size)
+    return tuple(
+        Run(start, min(start + length, stop), max(start + length - stop, 0))
+        for starts, length, stop, _ in chain.tiles
+        for start in starts
+    )
 
 
 _PLAIN = Plan()
