@@ -167,34 +167,42 @@ def stencil(**options: Any) -> None:
 
 @_study_command(Llm)
 @click.option("--model", default=Llm.model, metavar="NAME", help="A Hugging Face name, or a local folder.")
-@click.option("--text", help="To run, continue and train on, or to measure perplexity on.")
+@click.option(
+    "--text",
+    default=Llm.text,
+    show_default=False,
+    help="To run, continue and train on, or to measure perplexity on.",
+)
 @click.option("--text-file", metavar="FILE", help="The text, from a UTF-8 file.")
 @_count_option("--new-tokens", 1, 10**6, Llm.new_tokens, "Tokens to generate greedily.")
 @_count_option("--steps", 0, 10**6, Llm.steps, "Training steps.")
 @click.option("--learning-rate", default=Llm.learning_rate, help="Of plain gradient descent.")
 @click.option("--perplexity", is_flag=True, help="Measure perplexity instead. A quantised format implies it.")
 @_count_option("--tokens", 1, 10**7, Perplexity.tokens, "The most tokens on which to measure perplexity.")
-def llm(model: str, text: str | None, text_file: str | None, perplexity: bool, **options: Any) -> None:
+def llm(model: str, text: str, text_file: str | None, perplexity: bool, **options: Any) -> None:
     """A language model's layers, greedy text, loss or perplexity (needs the torch extra).
 
     --perplexity also takes fp8, bf8, int8, mxfp8, mxfp8-e5m2, mxfp6-e2m3, mxfp6-e3m2, mxfp4 and nvfp4. By
     default it runs bf16, fp8, mxfp8, mxfp4 and nvfp4 on each of H100, B200, MI300X and MI355X that has them.
     """
     if text_file is not None:
-        if text is not None:
+        if _is_given("text"):
             raise click.UsageError("give --text or --text-file, not both")
         text = read_text(text_file)
     perplexity |= any(is_quantised(format_label(fmt)) for fmt in options["fmts"])
     for unused in ("new_tokens", "steps", "learning_rate") if perplexity else ("tokens",):
         del options[unused]
-        if click.get_current_context().get_parameter_source(unused) is not ParameterSource.DEFAULT:
+        if _is_given(unused):
             note(f"--{unused.replace('_', '-')} has no effect {'on' if perplexity else 'but on'} perplexity")
-    name, revision = locate(model)
     if perplexity:
-        text = (default_text() if text is None else text)[: CHARACTERS_PER_TOKEN * (options["tokens"] + 1)]
-        _run(Perplexity, model=name, revision=revision, text=text, **options)
-    else:
-        _run(Llm, model=name, revision=revision, text=Llm.text if text is None else text, **options)
+        text = text if _is_given("text") or _is_given("text_file") else default_text()
+        text = text[: CHARACTERS_PER_TOKEN * (options["tokens"] + 1)]
+    name, revision = locate(model)
+    _run(Perplexity if perplexity else Llm, model=name, revision=revision, text=text, **options)
+
+
+def _is_given(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) is not ParameterSource.DEFAULT
 
 
 def _run(

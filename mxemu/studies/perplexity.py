@@ -1,5 +1,6 @@
 """A language model's perplexity in each number format, on each GPU that has it."""
 
+import io
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from statistics import fmean
@@ -47,9 +48,9 @@ def default_text() -> str:
 
 
 def read_text(path: PathLike) -> str:
-    with blaming(path), open_binary(path) as stream:
+    with blaming(path), io.TextIOWrapper(open_binary(path), "utf-8-sig") as stream:
         try:
-            return stream.read().decode("utf-8-sig").replace("\r\n", "\n")
+            return stream.read()
         except UnicodeDecodeError as error:
             raise InputError(f"byte {error.start} is not UTF-8; save the text as UTF-8") from error
 

@@ -11,6 +11,7 @@ from mxemu.formats import BF16, E4M3, E5M2, FP16, FP32, TF32, Format, FormatLike
 from mxemu.kernels.gpu.devices import DeviceLike, device_named
 from mxemu.ops.arrays import checked_threads
 from mxemu.ops.gemm import gemm
+from mxemu.ops.quantize import scheme_name, scheme_named
 from mxemu.torch.scopes import Scope, current_scope, in_backward
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import ArchLike, chip_or_unit, unit
@@ -68,10 +69,14 @@ class Chip:
         self.follows_flags = isinstance(fmt, str) and fmt == "torch"
         if fmt is None and isinstance(self.arch, Unit) and self.arch.a_format in (FP32, TF32):
             fmt = self.arch.a_format
-        self.float32 = None if self.follows_flags else self._checked_float32(fmt)
+        self.float32 = (
+            None
+            if self.follows_flags
+            else self._checked("fmt", fmt, (TF32, BF16, FP16, FP32), "None, 'torch'")
+        )
         if backward_fmt is None and self.follows_flags and self.arch == "cdna2":
             backward_fmt = BF16
-        self.truncates_backward = self._checked_backward(backward_fmt) is BF16
+        self.truncates_backward = self._checked("backward_fmt", backward_fmt, (BF16, FP16), "None") is BF16
         if instruction is not None:
             self._check_instruction()
         self.used: list[tuple[Unit, str]] = []
@@ -193,22 +198,22 @@ class Chip:
         except InputError:
             return False
 
-    def _checked_float32(self, name: FormatLike | None) -> Format | None:
-        return self._checked("fmt", name, (TF32, BF16, FP16, FP32), "None, 'torch'")
-
-    def _checked_backward(self, name: FormatLike | None) -> Format | None:
-        return self._checked("backward_fmt", name, (BF16, FP16), "None")
+    def _has_scheme(self, name: FormatLike) -> bool:
+        try:
+            scheme = scheme_named(name, self.eight_bit)
+            return scheme.unit_of(self.arch, self.instruction).scaling == scheme.scaling
+        except InputError:
+            return False
 
     def _checked(
         self, option: str, name: FormatLike | None, allowed: tuple[Format, ...], others: str
     ) -> Format | None:
         if name is None or (isinstance(name, str) and name == "untouched"):
             return None
-        fmt = format_named(name, self.eight_bit)
-        if fmt not in allowed:
+        fmt = None if isinstance(name, str) and scheme_name(name) else format_named(name, self.eight_bit)
+        if fmt is None or fmt not in allowed:
             offered = "".join(f", {each.name!r}" for each in allowed if self._takes(each.name))
-            narrow = f"; to quantise linear layers, give linear={name!r}"
-            advice = narrow if fmt.bits <= 8 and self._takes(fmt.name) else ""
+            advice = f"; to quantise linear layers, give linear={name!r}" if self._has_scheme(name) else ""
             raise InputError(f"{option} must be one of {others}{offered}, not {name!r}{advice}")
         self.plan.check_for(self.unit(fmt))
         return fmt

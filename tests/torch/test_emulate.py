@@ -213,6 +213,8 @@ def test_a_malformed_call_fails_as_it_does_in_pytorch(call):
         ("b200", {"linear": "mxfp4", "block": "row"}, "blocks of 32"),
         ("b200", {"linear": "mxfp4", "exclude": ["lm_head"]}, "modules or weights"),
         ("b200", {"block": "row"}, "give linear= too"),
+        ("b200", {"fmt": "mxfp4"}, "give linear='mxfp4'"),
+        ("h100", {"fmt": "mxfp4"}, "not 'mxfp4'$"),
         ("h100", {"device": "gpu"}, "unknown device"),
         ("h100", {"backward_fmt": "tf32"}, "backward_fmt must be"),
         ("h100", {"plan": "promoted"}, "mxemu.Plan"),
