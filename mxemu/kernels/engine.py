@@ -89,7 +89,7 @@ def _promoted(unit: Unit, operands: Operands, c: Array, threads: int | None, pat
                 piece.view(unit.d_format.dtype).astype(np.float32),
                 scale_a[..., index, None] * scale_b[..., None, index, :],
             )
-        singles = Operands(*(x.view(np.uint32)[..., None, None] for x in factors))
+        singles = Operands(*factors).map(lambda x: x.view(np.uint32)[..., None, None])
         c = multiply(_PROMOTER, singles, c[..., None, None], threads=threads)[..., 0, 0]
     return np.where(FP32.is_nan(c), np.uint32(promoted_nan(unit)), c)
 

@@ -6,7 +6,7 @@ Every term has a value and, unless it is zero, an exponent. docs/arithmetic.md d
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from functools import cached_property
 from itertools import groupby
 
@@ -132,10 +132,11 @@ class NanCase(Checked):
 
     source: str = among(("a", "b", "invalid", "opposed", "c"))
     """A NaN a or b (or scale); Inf * 0; infinite products of both signs; a NaN c."""
-    k: int | None = among((None, *range(MAX_STEP)), None, kw_only=True)
-    """The one product that counts. None means the first that has this source."""
     word: int | None = None
     """None means the source itself, quieted: its sign and as many of its fraction's top bits as fit."""
+    _: KW_ONLY
+    k: int | None = among((None, *range(MAX_STEP)), None)
+    """The one product that counts. None means the first that has this source."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,21 +151,22 @@ class Datapath(Checked):
     """All that a step computes. `str` gives a text form, which `Unit.with_datapath` reads back."""
 
     root: Sum
-    flush_a: str = among(_FLUSHES, "none", kw_only=True)
-    """A subnormal stays, becomes a zero of its sign, or becomes +0, as does -0."""
-    flush_b: str = among(_FLUSHES, "none", kw_only=True)
-    flush_c: str = among(_FLUSHES, "none", kw_only=True)
-    product_exponent: str = among(("operands", "normalised", "scales"), "operands", kw_only=True)
-    """e(a) + e(b) and their scales' exponents; floor(log2 |p|); or the scales' exponents alone."""
-    exponent_format: Format | None = among((None, FP32, FP16, BF16), None, kw_only=True)
-    """The format in which e(a) and e(b) are taken. None means their own."""
-    product_underflow: bool = among(SWITCH, False, kw_only=True)
-    """Whether a product below d's 2^emin becomes a zero of its sign."""
-    product_overflow: bool = among(SWITCH, False, kw_only=True)
-    """Whether a product of d's 2^(emax + 1) or more becomes Inf."""
     nans: tuple[NanCase, ...] = ()
     """Where a step gives NaN, the first case that applies decides its word."""
-    nan: int = among(range(1 << 64), 0, kw_only=True)
+    _: KW_ONLY
+    flush_a: str = among(_FLUSHES, "none")
+    """A subnormal stays, becomes a zero of its sign, or becomes +0, as does -0."""
+    flush_b: str = among(_FLUSHES, "none")
+    flush_c: str = among(_FLUSHES, "none")
+    product_exponent: str = among(("operands", "normalised", "scales"), "operands")
+    """e(a) + e(b) and their scales' exponents; floor(log2 |p|); or the scales' exponents alone."""
+    exponent_format: Format | None = among((None, FP32, FP16, BF16), None)
+    """The format in which e(a) and e(b) are taken. None means their own."""
+    product_underflow: bool = among(SWITCH, False)
+    """Whether a product below d's 2^emin becomes a zero of its sign."""
+    product_overflow: bool = among(SWITCH, False)
+    """Whether a product of d's 2^(emax + 1) or more becomes Inf."""
+    nan: int = among(range(1 << 64), 0)
     """The word where no case applies. Integer units leave it 0."""
 
     def __post_init__(self) -> None:

@@ -12,8 +12,8 @@ from mxemu.errors import InputError
 SWITCH = (False, True)
 
 
-def among(allowed: Sequence[Any], default: Any = MISSING, *, kw_only: Any = MISSING) -> Any:
-    return field(default=default, kw_only=kw_only, metadata={"allowed": allowed})
+def among(allowed: Sequence[Any], default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"allowed": allowed})
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Checked:
 
 
 @cache
-def _limits(record: type[Checked]) -> dict[str, tuple[Sequence[Any], range | frozenset[Any]]]:
+def _limits(record: type) -> dict[str, tuple[Sequence[Any], range | frozenset[Any]]]:
     declared = {entry.name: entry.metadata["allowed"] for entry in fields(record) if entry.metadata}
     return {name: (x, x if isinstance(x, range) else frozenset(x)) for name, x in declared.items()}
 

@@ -63,7 +63,7 @@ def _chain(unit: Unit, operands: Operands, totals: Array, wanted: Array, *, open
     b = factors(
         operands.b.mT, B, formats, length * spread, None if scale_b is None else scale_b.mT, block * spread
     )
-    named = np.empty((0, 0, 0), np.int64)
+    named: Array = np.empty((0, 0, 0), np.int64)
     if unit.sparsity:
         # Padding names padding.
         named = np.full(a.shape, length * spread - 1)
