@@ -19,7 +19,7 @@ def among(allowed: Sequence[Any], default: Any = MISSING) -> Any:
 @dataclass(frozen=True)
 class Checked:
     def __post_init__(self) -> None:
-        for name, (allowed, members) in _limits(type(self)).items():
+        for name, (allowed, members) in self._limits().items():
             value = getattr(self, name)
             if isinstance(value, np.generic):
                 object.__setattr__(self, name, value := value.item())
@@ -30,16 +30,16 @@ class Checked:
     @classmethod
     def allowed(cls, name: str) -> Sequence[Any]:
         """The values of a field. A unit's formats may narrow them further."""
-        return _limits(cls)[name][0]
+        return cls._limits()[name][0]
 
     def _title(self) -> str:
         return type(self).__name__.lower()
 
-
-@cache
-def _limits(record: type) -> dict[str, tuple[Sequence[Any], range | frozenset[Any]]]:
-    declared = {entry.name: entry.metadata["allowed"] for entry in fields(record) if entry.metadata}
-    return {name: (x, x if isinstance(x, range) else frozenset(x)) for name, x in declared.items()}
+    @classmethod
+    @cache
+    def _limits(cls) -> dict[str, tuple[Sequence[Any], range | frozenset[Any]]]:
+        declared = {entry.name: entry.metadata["allowed"] for entry in fields(cls) if entry.metadata}
+        return {name: (x, x if isinstance(x, range) else frozenset(x)) for name, x in declared.items()}
 
 
 def _describe(allowed: Sequence[Any]) -> str:

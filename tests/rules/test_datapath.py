@@ -54,7 +54,7 @@ def test_text_as_people_type_it():
         ("d = p0 + c round(rne, mode=rz)", "given twice"),
         ("d = p0 + c align() round()", "needs its bits"),
         ("d = p0 + c align(57) round()", "from 0 to 56"),
-        ("d = p0..p63 + c align(56) round()", "could need 64 bits"),
+        ("d = p0..p63 + c align(56) round()", "could need 65 bits"),
         ("s = p0 align(9, ru, floor=0)\nd = s + c align(9) round()", "any number of bits"),
         ("d = p0 + c(offset=1) round()", "a sum that aligns"),
         ("d = p0 + c round(format=fp16)", "must round to fp32"),
