@@ -5,27 +5,35 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
-from mxemu.units.architectures import ARCHITECTURES
+import mxemu
+from mxemu.units.architectures import ARCHITECTURES, architecture_named
 from mxemu.units.evidence import Counts
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, WALKTHROUGHS = ROOT / "README.md", ROOT / "docs" / "walkthroughs.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 MATCHING = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
-def blocks_of(page, *languages):
-    return [block for block in BLOCK.findall(page.read_text(encoding="utf-8")) if block[0] in languages]
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
-def name_of(page):
-    return page.name
+def examples():
+    """The blocks that run together: a page's, or one walk-through's, since each of those stands alone."""
+    for page in PAGES:
+        parts = text_of(page).split("\n## ") if page == WALKTHROUGHS else [text_of(page)]
+        for part in parts:
+            if blocks := [block for block in BLOCK.findall(part) if block[0] in ("pycon", "console")]:
+                yield pytest.param(page, blocks, id=page.name)
 
 
 def run_python(source, names, page):
@@ -48,11 +56,11 @@ def run_commands(source):
         assert shown or done.returncode == 0, f"$ {command} failed"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "pycon", "console")], ids=name_of)
-def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "blocks"), list(examples()))
+def test_examples_print_what_the_page_shows(page, blocks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, source in blocks_of(page, "pycon", "console"):
+    for language, source in blocks:
         if language == "pycon":
             run_python(source, names, page)
         else:
@@ -60,23 +68,35 @@ def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", text_of(page)), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in LINK.findall(BLOCK.sub("", page.read_text(encoding="utf-8"))):
+    for path, anchor in LINK.findall(BLOCK.sub("", text_of(page))):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-def test_the_readme_counts_are_the_evidence():
-    readme = PAGES[0].read_text(encoding="utf-8").lower()
-    for chip in ARCHITECTURES.values():
-        counts = Counts.summed(unit.evidence for unit in chip.units)
-        row = (
-            rf"\| {chip.name.replace('-', ' ')} \|.*\| {counts.raw:,} \| {counts.stated + counts.paper:,} \|"
-        )
-        assert re.search(row, readme), chip.name
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES[1:]) <= {ROOT / path for path, _ in LINK.findall(text_of(README))}
+
+
+def test_the_readme_names_each_architecture_with_one_of_its_chips():
+    rows = [line for line in text_of(README).splitlines() if re.match(r"\| (AMD|NVIDIA|other) \|", line)]
+    named = re.findall(r"[|,] ([\w -]+) \((.+?)\)", "".join(rows))
+    assert [name.lower().replace(" ", "-") for name, _ in named] == list(ARCHITECTURES)
+    for name, chip in named[:-1]:  # The last is the baseline, which has no chip.
+        assert architecture_named(chip) is architecture_named(name)
+
+
+def test_the_readme_counts_the_gpu_results():
+    units = (unit for chip in ARCHITECTURES.values() if chip.is_gpu for unit in chip.units)
+    assert f"{Counts.summed(unit.evidence for unit in units).total:,}" in text_of(README)
+
+
+def test_every_file_gives_the_same_version():
+    (cited,) = re.findall(r"^version: (.*)", text_of(ROOT / "CITATION.cff"), re.MULTILINE)
+    assert cited == tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]["version"] == mxemu.__version__

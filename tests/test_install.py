@@ -1,9 +1,11 @@
-"""The wheel, away from the checkout; and the package without its extras."""
+"""The wheel and a git URL, away from the checkout; and the package without its extras."""
 
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from scipy.io import savemat
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = ["torch", "transformers", "matplotlib", "dask", "distributed", "scipy.io", "safetensors"]
+EXTRAS += ["h5py", "triton"]
 
 
 def files_under(folder):
@@ -21,20 +24,46 @@ def files_under(folder):
     return {path.relative_to(folder).as_posix() for path in paths}
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """A folder that holds the unpacked wheel."""
-    folder = tmp_path_factory.mktemp("wheel")
+def run(*command, cwd):
+    """The output of a command that must succeed, and cannot find the checkout."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_source(folder):
     for name in ("mxemu", "reference_dumps"):
-        shutil.copytree(ROOT / name, folder / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder / "source")
-    build = f"from setuptools import build_meta; build_meta.build_wheel({str(folder)!r})"
-    subprocess.run([sys.executable, "-c", build], cwd=folder / "source", check=True, capture_output=True)
-    (wheel,) = folder.glob("*.whl")
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = copy_source(tmp_path_factory.mktemp("source"))
+    run(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('dist')", cwd=source)
+    (built,) = source.glob("dist/*.whl")
+    return built
+
+
+@pytest.fixture
+def git_url(tmp_path_factory):
+    source = copy_source(tmp_path_factory.mktemp("repository"))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in ("init", "add .", "commit --no-gpg-sign --message=source"):
+        run(*git, *command.split(), cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.fixture(scope="module")
+def site(wheel, tmp_path_factory):
+    """A folder that holds the unpacked wheel."""
+    folder = tmp_path_factory.mktemp("site")
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder / "site")
-    return folder / "site"
+        archive.extractall(folder)
+    return folder
 
 
 def without_extras(site, folder, program):
@@ -49,6 +78,26 @@ def test_the_wheel_holds_every_file(site):
     dumps = {f"reference_dumps/{name}" for name in files_under(ROOT / "reference_dumps")}
     assert files_under(site / "mxemu") == files_under(ROOT / "mxemu") | dumps
     assert (site / "mxemu" / "py.typed").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_an_installed_copy_runs_the_walkthroughs(source, site, tmp_path, request):
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env" / "bin" / "python"
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    # This lends the dependencies. It does not run that folder's own hooks, so no editable install is found.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
+    run(python, "-m", "pip", "install", *offline, request.getfixturevalue(source), cwd=tmp_path)
+
+    imported = run(python, "-c", "import mxemu; print(mxemu.__path__[0], end='')", cwd=tmp_path)
+    assert Path(imported) == packages / "mxemu"
+    assert files_under(packages / "mxemu") == files_under(site / "mxemu")
+    assert "hopper" in run(python.with_name("mxemu"), "list", cwd=tmp_path)
+    page = shutil.copy(ROOT / "docs" / "walkthroughs.md", tmp_path)
+    report = run(python, "-m", "doctest", "-v", "-oELLIPSIS", "-oNORMALIZE_WHITESPACE", page, cwd=tmp_path)
+    assert f"{Path(page).read_text(encoding='utf-8').count('>>> ')} passed" in report
 
 
 @pytest.mark.parametrize(
@@ -79,6 +128,7 @@ def test_a_missing_extra_is_one_line(site, tmp_path, command, extra):
     assert done.returncode == 2 and f"pip install '.[{extra}]'" in line
 
 
-def test_the_torch_module_names_its_extra(site, tmp_path):
-    done = without_extras(site, tmp_path, "mxemu.torch")
-    assert "pip install '.[torch]'" in done.stderr.splitlines()[-1]
+@pytest.mark.parametrize("extra", ["torch", "triton"])
+def test_a_module_names_its_extra(site, tmp_path, extra):
+    done = without_extras(site, tmp_path, f"mxemu.{extra}")
+    assert f"pip install '.[{extra}]'" in done.stderr.splitlines()[-1]

@@ -6,9 +6,12 @@ something new, run `python -m tests.test_interface`.
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import click
+import pytest
+from click.testing import CliRunner
 
 import mxemu
 import mxemu.testing
@@ -23,6 +26,12 @@ from mxemu.units.evidence import Evidence
 from mxemu.units.rules import FAMILIES
 
 PINS = Path(__file__).parent / "fixtures" / "interface.txt"
+DOCS = Path(__file__).parents[1] / "docs"
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (mxemu, mxemu.testing, mxemu.torch, mxemu.triton)
+    for name in module.__all__
+}
 RETURNED = [Datapath, Evidence, Explanation, Identification, Fit, *FAMILIES.values()]
 
 
@@ -59,16 +68,14 @@ def command_lines(name, command):
 
 
 def interface():
-    for module in (mxemu, mxemu.testing, mxemu.torch, mxemu.triton):
-        for short in module.__all__:
-            name, value = f"{module.__name__}.{short}", getattr(module, short)
-            yield name
-            if isinstance(value, type) and issubclass(value, Exception):
-                yield from (f"{name} is a {base.__name__}" for base in value.__bases__)
-                continue
-            yield from parameter_lines(name, value)
-            if isinstance(value, type):
-                yield from member_lines(name, value)
+    for name, value in PUBLIC.items():
+        yield name
+        if isinstance(value, type) and issubclass(value, Exception):
+            yield from (f"{name} is a {base.__name__}" for base in value.__bases__)
+            continue
+        yield from parameter_lines(name, value)
+        if isinstance(value, type):
+            yield from member_lines(name, value)
     for cls in RETURNED:
         yield from member_lines(cls.__name__, cls)
     yield from command_lines("$ mxemu", main)
@@ -86,10 +93,49 @@ def test_everything_public_is_pinned():
     assert sorted(set(interface()) - set(pinned())) == []
 
 
-def test_the_manual_names_everything_public():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
-    names = [name for module in (mxemu, mxemu.testing, mxemu.torch, mxemu.triton) for name in module.__all__]
-    assert [name for name in names if name not in manual] == []
+def indexed(page):
+    """The names in the first column of a page's first table."""
+    table = re.search(r"^\|-.*\n((?:\|.*\n)+)", (DOCS / page).read_text(encoding="utf-8"), re.MULTILINE)
+    return [name for row in table[1].splitlines() for name in re.findall("`(.+?)`", row.split("|")[1])]
+
+
+def test_the_manual_lists_exactly_the_public_names_and_commands():
+    assert sorted(f"mxemu.{name}" for name in indexed("api.md")) == sorted(PUBLIC)
+    assert indexed("cli.md") == main.list_commands(click.Context(main))
+
+
+def undocumented(function):
+    """What a docstring lacks: a line under Args for each parameter, Returns for a result, and Raises."""
+    doc, signature = inspect.getdoc(function) or "", inspect.signature(function)
+    sections = dict(re.findall(r"^(\w+):\n((?: .*\n?)+)", doc, re.MULTILINE))
+    heads = re.findall(r"^    (\w[\w, ]*):", sections.get("Args", ""), re.MULTILINE)
+    described = {*sections, *", ".join(heads).split(", ")}
+    result = [] if signature.return_annotation is None else ["Returns"]
+    return [part for part in (*signature.parameters, *result, "Raises") if part not in described]
+
+
+@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if inspect.isfunction(value)])
+def test_a_function_documents_its_arguments_result_and_errors(name):
+    assert undocumented(PUBLIC[name]) == []
+
+
+def test_a_mention_in_passing_documents_nothing():
+    def dot(a, b, c) -> float:
+        """Returns a * b + c, or Raises.
+
+        Args:
+            a, b: Numbers, like c.
+        """
+
+    assert undocumented(dot) == ["c", "Returns", "Raises"]
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+def test_help_fits_the_terminal(columns):
+    commands = [line.split()[2:] for line in command_lines("$ mxemu", main) if re.fullmatch(r"\$[ a-z]+", line)]
+    for command in commands:
+        done = CliRunner().invoke(main, [*command, "--help"], terminal_width=columns - 2)
+        assert done.exit_code == 0 and max(map(len, done.output.splitlines())) <= columns, command
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from mxemu.errors import ConversionWarning, FileWarning, MxemuError, plain
 # Each name's module defines `command`. It is imported only when it runs, which keeps --help quick.
 _COMMANDS = {
     "list": "Show the architectures, their units and the evidence for each.",
-    "compare": "Run one GEMM on several GPUs' arithmetic and compare the errors.",
+    "compare": "Run one GEMM as several GPUs do, and compare the errors.",
     "explain": "Show where each bit of one output went.",
-    "identify": "Find the unit and schedule behind a GEMM's output, or say what is wrong with it.",
-    "verify": "Check the models against results measured on GPUs.",
-    "probe": "Write test vectors and a GPU kit, or read a device's answers.",
+    "identify": "Find the unit and plan behind a GEMM's output, or its fault.",
+    "verify": "Check the models against measured results.",
+    "probe": "Record a device's answers, and compare them with its model.",
     "refine": "Derive a bit-exact model from a device or its captures.",
     "study": "Run a cross-vendor accuracy study, with a figure and a report.",
     "bench": "Time the emulator against float32 BLAS.",
@@ -82,7 +82,12 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="To begin, try 'mxemu compare' or 'mxemu list h100'. Each command has its own --help. "
+    "Exit status: 0 success or agreement, 1 a mismatch, 2 bad usage or input.",
+)
 @click.version_option(__version__, prog_name="mxemu")
 def main() -> None:
     """The exact bits of AMD matrix cores and NVIDIA tensor cores, on a CPU."""
