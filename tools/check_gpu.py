@@ -125,7 +125,7 @@ def main():
     report |= {"agreed": [], "refused": [], "not_reached": 0, "failures": [], "speeds": []}
     agreement(device, options.seconds, min(options.size**2, 1 << 16), report)
     print(
-        f"{name}: {len(report['agreed'])} datapaths agree with the CPU path, {report['not_reached']} not reached"
+        f"{name}: {len(report['agreed'])} datapaths agree, {report['not_reached']} not reached"
     )
     for arch, fmt in TIMED:
         try:

@@ -1,7 +1,7 @@
 """`mfma` on tensors that stay on the GPU path's device.
 
-A call that needs its operands' values on the host, to convert them or to find a sparse a's entries, gives None
-here and goes the ordinary way. Scales are small, and always pass through the host.
+A call that needs its operands' values on the host, to convert them or to find a sparse a's entries, gives
+None here and goes the ordinary way. Scales are small, and always pass through the host.
 """
 
 import sys
@@ -25,7 +25,7 @@ _DTYPES = {f"torch.{fmt.dtype.name}": fmt.dtype for fmt in (*FORMATS.values(), I
 
 
 def outline(x: Tensor) -> Array | None:
-    """For a dense tensor in a format's dtype, zeros of its shape that take no memory. They stand in for checks."""
+    """For a dense tensor in a format's dtype, zeros that take no memory and stand for it in checks."""
     if not is_tensor(x) or str(x.layout) != "torch.strided" or x.is_meta or x.is_nested:
         return None
     dtype = _DTYPES.get(str(x.dtype))

@@ -1,4 +1,4 @@
-"""Run Triton kernels on a CPU with a GPU's `tl.dot`: `with mxemu.triton.emulate("h100"): kernel[grid](...)`."""
+"""Run Triton kernels on a CPU with a GPU's dot: `with mxemu.triton.emulate("h100"): kernel[grid](...)`."""
 
 from mxemu.errors import import_extra
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,7 +30,7 @@ _APPROXIMATE_FUNCTIONS = {
 
 
 class Record(Protocol):
-    def dot(self, instruction: Instruction, remark: str) -> None: ...
+    def dot(self, instruction: Instruction, *, folded: bool) -> None: ...
 
     def approximation(self, what: str) -> None: ...
 
@@ -44,7 +44,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         super().__init__()
         self.chip, self.compiled, self.site, self.record = chip, compiled, site, record
         # Its checks of overflow cost more than the arithmetic, and only assert under `debug`.
-        self.options = dataclasses.replace(options, sanitize_overflow=options.debug and options.sanitize_overflow)
+        self.options = dataclasses.replace(
+            options, sanitize_overflow=options.debug and options.sanitize_overflow
+        )
         if compiled.adds_dots:
             record.approximation("a tl.sum of products, which the compiler turns into a dot")
 
@@ -55,32 +57,18 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     ) -> TensorHandle:
         left, right, site = values_of(a), values_of(b), self.site()
         given = format_of(a.dtype) if a.dtype.is_floating() else INT8
-        lowering = self._lowering(site, given, c)
-        depth = left.shape[-1]
-        instruction = instruction_for(self.chip.name, lowering, depth)
-        if (
-            lowering.family == "wgmma"
-            and lowering.a.bits == 8
-            and lowering.d is FP32
-            and imprecise_run <= depth
-        ):
+        split = precision.name.lower()
+        # Without tf32 instructions, the compiler ignores tf32x3.
+        has_parts = any(unit.a_format.name == split[:4] for unit in self.chip.units) or split != "tf32x3"
+        if split not in SPLIT_PRECISIONS or given is not FP32 or not has_parts:
+            split = ""
+        lowering, depth = self._lowering(site, BF16 if split.startswith("bf16") else given), left.shape[-1]
+        instruction = instruction_for(self.chip.name, lowering, depth)._replace(split=split)
+        is_hopper_fp8 = (lowering.family, lowering.a.bits, lowering.d) == ("wgmma", 8, FP32)
+        if is_hopper_fp8 and imprecise_run <= depth:
             step = instruction.unit.shape.k
             instruction = instruction._replace(promote_every=max(-(-imprecise_run // step), 1) * step)
-        split = precision.name.lower()
-        if given is not FP32 or split not in SPLIT_PRECISIONS or lowering.a is FP32 and split != "tf32x3":
-            split = ""
-
-        def product(addend: TensorHandle, remark: str = "") -> TensorHandle:
-            if split:
-                d = instruction.run_split(left, right, addend.data, split)
-            else:
-                d = instruction.run(left, right, addend.data)
-            self.record.dot(instruction, ", ".join(filter(None, (split, remark))))
-            return TensorHandle(d, c.dtype.scalar)
-
-        if site in self.compiled.folded and not c.data.any():
-            return _Folded(product, c)
-        return product(c)
+        return self._product(site, instruction, left, right, c)
 
     def create_dot_scaled(
         self,
@@ -99,7 +87,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         left = _unpacked(a, formats[0], -1 if a_packs_k else -2)
         right = _unpacked(b, formats[1], -2 if b_packs_k else -1).mT
         site, depth = self.site(), left.shape[-1]
-        lowering = self._lowering(site, formats[0], c)
+        lowering = self._lowering(site, formats[0])
         given = [scale for scale in (scale_a, scale_b) if scale is not None]
         scaling = None
         if given:
@@ -107,6 +95,9 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if lowering.takes_scales:
             # The compiler may have swapped the operands, which changes no bit.
             lowering = lowering._replace(a=formats[0], b=formats[1])
+            # Blackwell's deeper e2m1 instruction takes only operands that are packed along k.
+            if lowering[:3] == ("tcgen05.mma", E2M1, E2M1) and not (a_packs_k and b_packs_k):
+                lowering = lowering._replace(family="tcgen05.mma.k32")
         else:
             wide = FP16 if FP16 in formats else BF16
             left, right = _scaled(left, scale_a, scaling, wide), _scaled(right, scale_b, scaling, wide)
@@ -115,23 +106,32 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         scales = scaling and Scales(
             _scale_words(scale_a, scaling, left), _scale_words(scale_b, scaling, right).mT, scaling.block
         )
+        return self._product(site, instruction, left, right.mT, c, scales)
 
-        def product(addend: TensorHandle, remark: str = "") -> TensorHandle:
-            self.record.dot(instruction, remark)
-            return TensorHandle(instruction.run(left, right.mT, addend.data, scales), c.dtype.scalar)
+    def _product(
+        self,
+        site: Site,
+        instruction: Instruction,
+        a: Array,
+        b: Array,
+        c: TensorHandle,
+        scales: Scales | None = None,
+    ) -> TensorHandle:
+        def from_addend(addend: TensorHandle) -> TensorHandle:
+            self.record.dot(instruction, folded=addend is not c)
+            return TensorHandle(instruction.run(a, b, addend.data, scales), c.dtype.scalar)
 
-        if site in self.compiled.folded and not c.data.any():
-            return _Folded(product, c)
-        return product(c)
+        return (
+            _Folded(from_addend, c) if site in self.compiled.folded and not c.data.any() else from_addend(c)
+        )
 
-    def _lowering(self, site: Site, given: Format, c: TensorHandle) -> Lowering:
+    def _lowering(self, site: Site, given: Format) -> Lowering:
         lowerings = self.compiled.lowerings
         # The compiler merges equal dots and moves split ones; one that it drops has no effect on the output.
         found = lowerings.get(site) or [each for own in lowerings.values() for each in own]
-        found = [each for each in found if each.d.is_integer == c.dtype.is_int()]
-        found = [each for each in found if each.a is given] or found
         if len(set(found)) > 1:
             self.record.approximation("a dot whose instruction is one of several in the compiled kernel")
+        found = [each for each in found if each.a is given] or found
         if not found:
             working = FP64 if given is FP64 else FP32
             return Lowering("fma", working, working, working, False, (), 0)
@@ -152,7 +152,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_fadd(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
         for term, other in ((x, y), (y, x)):
             if isinstance(term, _Folded):
-                return term.product(other, "sum folded in")
+                return term.from_addend(other)
         return self._contracted(x, y, self.binary_op(x, y, np.add), 1)
 
     def create_fsub(self, x: TensorHandle, y: TensorHandle) -> TensorHandle:
@@ -161,7 +161,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def _contracted(self, x: TensorHandle, y: TensorHandle, plain: TensorHandle, sign: int) -> TensorHandle:
         """x + sign * y, with one rounding if either is a product."""
         if factors := x.attr.get("factors"):
-            fused = self._fma(*map(_widened, factors), sign * _widened(y), x.dtype)
+            fused = self._fma(_widened(factors[0]), _widened(factors[1]), sign * _widened(y), x.dtype)
         elif factors := y.attr.get("factors"):
             fused = self._fma(sign * _widened(factors[0]), _widened(factors[1]), _widened(x), x.dtype)
         else:
@@ -188,12 +188,13 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 
     def create_fp_to_fp(self, x: TensorHandle, dtype: Any, mode: Any) -> TensorHandle:
         values, fmt = values_of(x), format_of(dtype)
-        if fmt.bits == 8:
+        result = handle_of(values, dtype, "rz" if mode == ir.ROUNDING_MODE.RTZ else "rne")
+        if fmt.bits == 8 and not np.array_equal(_widened(result), _widened(x)):
             if not any(fmt is candidate.a_format for candidate in self.chip.units):
                 self.record.approximation(f"a cast to {fmt}, which this GPU does in software")
             elif self.chip.vendor == "AMD" and (np.abs(values.astype(np.float32)) > fmt.largest).any():
                 self.record.approximation(f"a cast to {fmt} from beyond its range")
-        return handle_of(values, dtype, "rz" if mode == ir.ROUNDING_MODE.RTZ else "rne")
+        return result
 
     def get_bf16(self, value: float) -> TensorHandle:
         return handle_of(np.array([value], np.float32), tl.bfloat16)
@@ -278,13 +279,13 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 class _Folded(TensorHandle):  # type: ignore[misc]
     """A dot that waits for the other term of its sum. Any other use computes it from zero."""
 
-    def __init__(self, product: Callable[..., TensorHandle], zero: TensorHandle) -> None:
-        self.product, self.dtype, self.attr = product, zero.dtype.scalar, {}
-        self._from_zero = partial(product, zero)
+    def __init__(self, from_addend: Callable[[TensorHandle], TensorHandle], zero: TensorHandle) -> None:
+        self.from_addend, self.zero, self.dtype = from_addend, zero, zero.dtype.scalar
+        self.attr: dict[str, Any] = {}
 
     @cached_property
     def data(self) -> Array:
-        return np.asarray(self._from_zero().data)
+        return np.asarray(self.from_addend(self.zero).data)
 
 
 def _no_hints(method: Any, arguments: int) -> list[None]:

@@ -73,7 +73,7 @@ class Specialisation:
         self.arguments, types, options = binder(*args, **kwargs)
         self.options, *source = kernel._pack_args(self.backend, kwargs, self.arguments, types, options)
         self.source = ASTSource(kernel, *source)
-        self.key = id(kernel), self.source.hash(), repr(self.options)
+        self.key = kernel, self.source.hash(), repr(self.options)
 
     def compile(self) -> Compiled:
         """Raises what Triton would raise on the GPU, short of running out of its resources."""
@@ -97,7 +97,9 @@ class Specialisation:
         return Compiled(lowerings, folded, len(_DOT.findall(combined)) > len(_DOT.findall(written)))
 
 
-def _call_with_site(generator: Any, node: ast.Call, *rest: Any, stock: Any = CodeGenerator.call_Function) -> Any:
+def _call_with_site(
+    generator: Any, node: ast.Call, *rest: Any, stock: Any = CodeGenerator.call_Function
+) -> Any:
     """Releases differ in the location that they give a call, so it gets one of ours."""
     generator.builder.set_loc(str(id(generator.jit_fn)), node.lineno, node.col_offset)
     return stock(generator, node, *rest)

@@ -31,13 +31,25 @@ class Instruction(NamedTuple):
     order: tuple[int, ...] | None
     """The k at each place of the chain, if that is not ascending."""
     promote_every: int | None = None
+    split: str = ""
+    """One of `SPLIT_PRECISIONS`, if fp32 operands are multiplied in narrow parts."""
 
     def __str__(self) -> str:
-        promotion = f", promoted every {self.promote_every} k" if self.promote_every else ""
-        return f"{self.unit}{', k permuted between lanes' if self.order else ''}{promotion}"
+        promotion = self.promote_every and f"promoted every {self.promote_every} k"
+        return ", ".join(filter(None, (str(self.unit), self.split, self.order and "k permuted", promotion)))
 
     def run(self, a: Array, b: Array, c: Array, scales: Scales | None = None) -> Array:
-        """a @ b + c, for values that the unit's formats hold, in c's dtype."""
+        """a @ b + c, in c's dtype."""
+        if not self.split:
+            return self._chain(a, b, c, scales)
+        left, right, total = self._parts(a), self._parts(b), np.zeros_like(c)
+        for i, j in SPLIT_PRECISIONS[self.split]:
+            if i == j == 0:
+                total = np.where(np.isnan(total), np.float32(0), total)
+            total = self._chain(left[i], right[j], total, None)
+        return np.asarray(total + c)
+
+    def _chain(self, a: Array, b: Array, c: Array, scales: Scales | None) -> Array:
         chosen, promotion = self.unit, None
         if self.order:
             a, b = a[..., self.order], b[..., self.order, :]
@@ -52,18 +64,8 @@ class Instruction(NamedTuple):
         d = multiply(chosen, Operands(a, b, scales, promotion), addend)
         return d.view(chosen.d_format.dtype).astype(c.dtype, copy=False)
 
-    def run_split(self, a: Array, b: Array, c: Array, precision: str) -> Array:
-        """The product of fp32 operands from their narrow parts. c joins last, in an ordinary addition."""
-        left, right = self._parts(a), self._parts(b)
-        total = np.zeros_like(c)
-        for i, j in SPLIT_PRECISIONS[precision]:
-            if i == j == 0:
-                total = np.where(np.isnan(total), np.float32(0), total)
-            total = self.run(left[i], right[j], total)
-        return np.asarray(total + c)
-
     def _parts(self, x: Array) -> list[Array]:
-        if self.unit.a_format is TF32:
+        if self.split == "tf32x3":
             large = round_to_words(x, TF32, "a dot's operand", rounding="rna").view(np.float32)
             return [large, x - large]
         parts = []
@@ -112,7 +114,7 @@ def _order_of_k(chosen: Unit, lowering: Lowering, depth: int) -> tuple[int, ...]
     """The k at each place of the chain.
 
     An instruction deals its places to `lanes` groups of lanes in runs of `run`, and Triton deals k to them in
-    runs of `width`. Each instruction then takes every lane's next values, so the two differ unless those agree.
+    runs of `width`. Each instruction takes every lane's next values, so k is permuted unless the two agree.
     """
     m, _, k = chosen.shape
     width = lowering.lane_width

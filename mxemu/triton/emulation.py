@@ -156,9 +156,9 @@ class _Record:
     def __init__(self, emulation: Emulation, dots: Counter[str]) -> None:
         self.emulation, self.dots = emulation, dots
 
-    def dot(self, instruction: Any, remark: str) -> None:
+    def dot(self, instruction: Any, *, folded: bool) -> None:
         self.emulation.emulated[instruction.unit] += 1
-        self.dots[f"{instruction}, {remark}" if remark else str(instruction)] += 1
+        self.dots[f"{instruction}{', sum folded in' * folded}"] += 1
 
     def approximation(self, what: str) -> None:
         self.emulation.approximate.add(what)

@@ -24,10 +24,12 @@ from mxemu.triton.compiled import Compiled, Site, Specialisation
 from mxemu.triton.values import handle_of, is_stored_as_words, values_of
 from mxemu.units.architectures import Architecture
 
+_NAMED_AS_IN_NUMPY = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt cbrt hypot pow sin cos tan sinh cosh tanh asin acos atan atan2 "
+    "floor ceil trunc rint fmod copysign isnan isinf abs"
+)
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log10 log1p sqrt cbrt hypot pow".split()},
-    **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh asin acos atan atan2".split()},
-    **{name: getattr(np, name) for name in "floor ceil trunc rint fmod copysign isnan isinf abs".split()},
+    **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY.split()},
     "erf": np.vectorize(math.erf),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "round": lambda x: np.trunc(x + np.copysign(np.float64(0.5), x)),

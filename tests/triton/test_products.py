@@ -308,3 +308,29 @@ def test_a_dot_that_only_the_compiler_sees_is_reported():
     with emulate("a100") as record:
         summing_kernel[(1,)](a, b, torch.empty(32, 32))
     assert any("turns into a dot" in what for what in record.approximate)
+
+
+@triton.jit
+def packed_across_k_kernel(A, B, Scales, C):
+    lines, pairs = tl.arange(0, 128), tl.arange(0, 64)
+    scales = tl.load(Scales + lines[:, None] * 4 + tl.arange(0, 4)[None, :])
+    a, b = (
+        tl.load(A + pairs[:, None] * 128 + lines[None, :]),
+        tl.load(B + lines[:, None] * 64 + pairs[None, :]),
+    )
+    d = tl.dot_scaled(a, scales, "e2m1", b, scales, "e2m1", lhs_k_pack=False, rhs_k_pack=False)
+    tl.store(C + lines[:, None] * 128 + lines[None, :], d)
+
+
+def test_e2m1_packed_along_m_and_n_takes_the_shallower_instruction():
+    random = np.random.default_rng(0)
+    a, b = random.integers(0, 16, (2, 128, 128), np.uint8)
+    scales, d = random.integers(115, 140, (128, 4), np.uint8), torch.empty(128, 128)
+    with emulate("b200"):
+        given = a[::2] | a[1::2] << 4, b[:, ::2] | b[:, 1::2] << 4, scales
+        packed_across_k_kernel[(1,)](*map(torch.from_numpy, given), d)
+    a, b, scales = mxemu.from_bits(a, "e2m1"), mxemu.from_bits(b, "e2m1"), mxemu.from_bits(scales, "ue8m0")
+    wanted = mxemu.mfma(
+        a, b, None, "e2m1", "b200", scale_a=scales, scale_b=scales.T, instruction="tcgen05.mma.k32"
+    )
+    assert same_bits(d, torch.from_numpy(wanted))

@@ -32,7 +32,7 @@ class DeviceError(MxemuError, RuntimeError):
 
 class Device(NamedTuple):
     name: str
-    """ "cuda:N", or "interpreter" for Triton's interpreter on the CPU."""
+    """cuda:N, or "interpreter" for Triton's interpreter on the CPU."""
 
     def __str__(self) -> str:
         return self.name
@@ -78,7 +78,7 @@ def device_named(device: DeviceLike) -> Device | None:
         return Device(name)
     if not (torch.version.cuda or torch.version.hip):
         raise DeviceError(
-            f"device={name!r} needs a PyTorch built for CUDA or ROCm, and {torch.__version__} is for CPUs only"
+            f"device={name!r} needs a PyTorch built for CUDA or ROCm; {torch.__version__} is for CPUs"
         )
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:

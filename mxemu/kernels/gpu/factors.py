@@ -23,8 +23,8 @@ from mxemu.units.record import Unit
 class Factor(NamedTuple):
     """How one operand is stored: its value is significand * 2^(exponent - point).
 
-    The significand is a float32 that holds an integer, a signed zero, Inf, or NaN with its payload. An integer
-    unit's is an int32, and that of a unit of IEEE FMAs is the value itself; neither has an exponent.
+    The significand is a float32 that holds an integer, a signed zero, Inf, or NaN with its payload. An
+    integer unit's is an int32, and that of a unit of IEEE FMAs is the value itself. Neither has an exponent.
     """
 
     unit: Unit
@@ -47,7 +47,7 @@ class Factor(NamedTuple):
     @property
     def limit(self) -> int:
         own = self.format.largest if self._is_fixed_point else 2 - 2.0**-self.format.fraction_bits
-        return math.ceil(own * (2 - 2.0**-self._scale_bits) * 2**self.point)
+        return math.ceil(own * (2 - 2.0**-self._scale_bits) * 2.0**self.point)
 
     @property
     def precision(self) -> int:

@@ -30,7 +30,7 @@ def on_device(x: Array | Tensor, device: Device) -> Tensor:
 
 
 def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -> Tensor:
-    """The words of a @ b + c, as signed integers. Every array is a tensor on the device, and none is empty."""
+    """The words of a @ b + c, as signed integers. Every array is a tensor on the device, not empty."""
     torch = import_extra("torch", "triton")
     code = sources(unit, tile, operands.promotion is not None)
     (*batch, m, n), stored = c.shape, operands.a.shape[-1]
@@ -86,7 +86,7 @@ def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -
             (promotion.a, row_tiles * tile.rows),
             (promotion.b.mT, column_tiles * tile.columns),
         ):
-            extras.append(_padded(factors[..., :pieces].expand(*batch, -1, -1), lines, pieces))
+            extras.append(_padded(factors[..., :pieces], lines, pieces))
         extras += [pieces, min(promotion.block, depth) // unit.step]
 
     batch_tiles = -(-batches // tile.batch)

@@ -107,7 +107,7 @@ def encode(x: Number, fmt: Format, nan: Value | int) -> Value:
 
 
 def shifted_down(integer: Value, limit: int, places: Value, mode: str) -> Value:
-    """integer / 2^places, rounded to an integer. `places` is 0 or more, and can be far more than the width."""
+    """integer / 2^places, rounded to an integer. `places` is 0 or more, and may exceed the width."""
     nearest = mode in ("rne", "rna")
     dtype = integer_type(limit << 3 * nearest)
     integer, places = integer.to(dtype), places.at_most(limit.bit_length() + nearest).to(dtype)
@@ -189,7 +189,7 @@ def exact_sum(terms: Sequence[Number]) -> tuple[Value, int, Value]:
     """The sum's leading 53 bits and a sticky bit, as an integer, its limit and its `low`.
 
     The terms grow into float64 parts that do not overlap (Shewchuk, 1997). Added from the largest, these
-    are exact up to a first rounding error, which outweighs all the remaining parts and so has the rest's sign.
+    are exact up to a first rounding error, which outweighs the remaining parts and so has the rest's sign.
     """
     parts: list[Value] = []
     for x in (x for term in terms for x in _as_float64(term)):

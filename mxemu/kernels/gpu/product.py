@@ -21,8 +21,8 @@ _CHECKED_OUTPUTS = 1 << 14
 def multiply(unit: Unit, operands: Operands, c: Any, *, device: Device) -> Any:
     """`engine.multiply` on a device.
 
-    Any array may be a tensor: of integers as wide as the words, or of float32 for a promotion. Then the result
-    is a tensor of signed integers on the device, and nothing passes through the host.
+    Any array may be a tensor: of integers as wide as the words, or of float32 for a promotion. Then the
+    result is a tensor of signed integers on the device, and nothing passes through the host.
 
     Raises:
         InputError: The GPU path cannot compute this datapath.

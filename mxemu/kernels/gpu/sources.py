@@ -84,7 +84,7 @@ def _decoder(factor: Factor, width: int) -> str:
 
 
 def _chain(unit: Unit, tile: Tile, promoted: bool) -> str:
-    # Triton deals the last axes to threads, so each thread has 4 x 4 outputs and loads 4 + 4 operands for them.
+    # Triton deals the last axes to threads, so a thread has up to 4 x 4 outputs, from 4 + 4 operands.
     down, across = min(tile.rows, 16), min(tile.columns, 8 * 16 // min(tile.rows, 16))
     kernel = Kernel((tile.rows // down, tile.columns // across, tile.batch, down, across))
     a, b, d = kernel.parameters("A B D")

@@ -1,6 +1,7 @@
 """One step of a datapath, written into a kernel. `mxemu.reference.steps` says what it must compute."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -19,7 +20,6 @@ from mxemu.kernels.gpu.numbers import (
     encode,
     exact_sum,
     in_units,
-    infinity,
     integer_type,
     is_finite,
     is_nan,
@@ -114,7 +114,7 @@ class _Tree:
     def _product(self, place: Place) -> _Product:
         datapath, result = self.datapath, self.unit.d_format
         a, b = (x.view("float32") for x in self.read(place, 0))
-        exponent = Value.__add__(*self.read(place, 1))
+        exponent = operator.add(*self.read(place, 1))
         point, limit = self.a.point + self.b.point, self.a.limit * self.b.limit
         special, dtype, low = a * b, integer_type(limit), exponent - point
         integer = a.to(dtype) * b.to(dtype)
@@ -133,7 +133,7 @@ class _Tree:
                 integer, exponent = tiny.choose(0, integer), tiny.choose(NO_EXPONENT, exponent)
                 exact = exact and tiny.choose(0.0, exact)
             if overflows:
-                special = (binade > result.emax).choose(special * infinity(negative ^ negative), special)
+                special = (binade > result.emax).choose(special * Value(self.kernel, 'float("inf")'), special)
         return _Product(
             Number(integer, limit, low, exponent, negative, special, None if normalised else point), exact
         )
@@ -166,8 +166,8 @@ class _Tree:
             return terms[0]
         integer, limit, low = exact_sum(terms)
         exponent = reduce(Value.at_least, (x.exponent for x in terms))
-        zero_sign = reduce(Value.__or__ if downward else Value.__and__, (x.negative for x in terms))
-        special = reduce(Value.__add__, (x.special for x in terms))
+        zero_sign = reduce(operator.or_ if downward else operator.and_, (x.negative for x in terms))
+        special = reduce(operator.add, (x.special for x in terms))
         negative = integer.equals(0).choose(zero_sign, integer < 0)
         return Number(integer, limit, low, exponent, negative, special, sticky=True)
 
@@ -202,7 +202,7 @@ class _Tree:
             subtotals.append((subtotal, finest - bits, count * limit))
 
         limit = sum(own << up for _, up, own in subtotals)
-        integer = reduce(Value.__add__, (x.to(integer_type(limit)) << up for x, up, _ in subtotals))
+        integer = reduce(operator.add, (x.to(integer_type(limit)) << up for x, up, _ in subtotals))
         if align.wrap is not None and limit >> (finest + align.wrap):
             integer = with_sign(integer < 0, abs(integer) & (1 << finest + align.wrap) - 1)
         negative = integer.equals(0).choose(zero_sign, integer < 0)
@@ -240,7 +240,7 @@ class _Tree:
         return shifted_down(raised, x.limit << up, top + (up - bits) - x.low, mode)
 
     def nan_word(self) -> Value | int:
-        """The word that the step has if it is NaN. The first case that applies decides, so it is tried last."""
+        """The step's word if it is NaN. The first case that applies decides, so it is tried last."""
         word: Value | int = signed_word(self.datapath.nan)
         for case in reversed(self.datapath.nans):
             for applies, source in reversed(self._nan_sources(case)):
@@ -259,7 +259,7 @@ class _Tree:
         if case.source == "invalid":
             return [(is_nan(a * b) & ~(is_nan(a) | is_nan(b)), a) for a, b in pairs]
         products = [self._product(place).number.special for place in places]
-        up, down = (reduce(Value.__or__, (x * sign > 3e38 for x in products)) for sign in (1.0, -1.0))
+        up, down = (reduce(operator.or_, (x * sign > 3e38 for x in products)) for sign in (1.0, -1.0))
         return [(up & down, products[0])]
 
     def _quieted(self, nan: Value) -> Value:
