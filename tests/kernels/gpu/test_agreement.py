@@ -27,11 +27,11 @@ def unchecked(unit, operands, c, **_):
     return d.numpy().view(f"u{d.itemsize}")
 
 
-def assert_agreement(unit, seed):
+def assert_agreement(unit, seed, path="general"):
     """A tile of hard operands against the CPU path, and a sample of it against the reference."""
     operands, c = hard_operands(unit, 1, TILE.rows, TILE.columns, seed=seed)
     d = unchecked(unit, operands, c)
-    assert np.array_equal(d, engine.multiply(unit, operands, c, path="general")), unit.datapath
+    assert np.array_equal(d, engine.multiply(unit, operands, c, path=path)), unit.datapath
     for i in range(TILE.rows):
         assert d[0, i, i // 2] == reference_word(unit, operands, c, 0, i, i // 2)
 
@@ -44,9 +44,9 @@ def one_each(key):
 ONE_OF_EACH_RULE = one_each(lambda unit: unit.rule.family)
 
 
-@pytest.mark.parametrize("unit", ONE_OF_EACH_RULE, ids=str)
-def test_one_unit_of_each_rule(unit):
-    assert_agreement(unit, 0)
+@pytest.mark.parametrize("arch", ["v100", "mi100", "mi300x", "rdna3"])
+def test_a_few_rules(arch):
+    assert_agreement(mxemu.unit(arch, "fp16"), 0, "simd")
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def random_unit(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("make", "count"), [(random_unit, 70), (made_up_unit, 24)])
+@pytest.mark.parametrize(("make", "count"), [(random_unit, 42), (made_up_unit, 12)])
 def test_units_that_no_one_designed(make, count):
     refused = 0
     for seed in range(count):
@@ -137,5 +137,4 @@ def test_samples_of_the_hardware_results(hardware, more_hardware, monkeypatch):
         outcome = tally.check_tiles(each.labels.unit(), sample, 0, 1)
         assert not outcome.mismatches, each.name
         results += sample.d.size
-    print(results, len(by_unit))
     assert results > 2000

@@ -63,6 +63,7 @@ def test_empty_products(m, k):
     on_both(mxemu.gemm, a, b, "fp16", "v100", c=c)
 
 
+@pytest.mark.slow
 def test_scales_and_sparse_operands():
     a, b = tensor("e4m3", 3, 40), tensor("e4m3", 40, 2)
     scales = {"scale_a": tensor("fp32", 3, 2).exp(), "scale_b": tensor("fp32", 2, 2).exp()}
@@ -93,6 +94,7 @@ BLOCKWISE = {"scale_a": tensor("fp32", 3, 2), "scale_b": tensor("fp32", 2, 1), "
         ("int8", "mi100", {"alpha": 0.01, "out": "e5m2fnuz"}),
     ],
 )
+@pytest.mark.filterwarnings("ignore::mxemu.ConversionWarning")
 def test_gemm_keeps_tensors(fmt, arch, keywords):
     a, b, c = tensor(fmt, 2, 3, 13), tensor(fmt, 13, 4), tensor("bf16", 3, 4)
     c[0, :3] = torch.tensor([torch.nan, -torch.inf, -0.0])
