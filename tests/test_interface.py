@@ -132,7 +132,9 @@ def test_a_mention_in_passing_documents_nothing():
 
 @pytest.mark.parametrize("columns", [80, 120])
 def test_help_fits_the_terminal(columns):
-    commands = [line.split()[2:] for line in command_lines("$ mxemu", main) if re.fullmatch(r"\$[ a-z]+", line)]
+    commands = [
+        line.split()[2:] for line in command_lines("$ mxemu", main) if re.fullmatch(r"\$[ a-z]+", line)
+    ]
     for command in commands:
         done = CliRunner().invoke(main, [*command, "--help"], terminal_width=columns - 2)
         assert done.exit_code == 0 and max(map(len, done.output.splitlines())) <= columns, command

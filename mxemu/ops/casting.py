@@ -52,9 +52,16 @@ def cast(
 
 
 def to_bits(x: ArrayLike) -> Any:
-    """The bit patterns of an array in a format's dtype, as unsigned integers of the same width.
+    """The bit patterns of an array's values.
 
-    Packed fp4 gives a word for each value. Raises `InputTypeError` for a dtype that is no format's.
+    Args:
+        x: An array or a tensor in a format's dtype.
+
+    Returns:
+        A copy, as unsigned integers of the same width. Packed fp4 gives a word for each value.
+
+    Raises:
+        InputTypeError: The dtype is no format's.
     """
     array = as_array(x, "x")
     fmt = format_of_dtype(array.dtype) or INTEGER_FORMATS.get(array.dtype.name)
@@ -64,9 +71,18 @@ def to_bits(x: ArrayLike) -> Any:
 
 
 def from_bits(words: ArrayLike, fmt: FormatLike) -> Any:
-    """The values that have these bit patterns, in the format's dtype. tf32 takes whole 32-bit words.
+    """The values that have these bit patterns.
 
-    Raises `InputError` for a word that has more bits than the format, and `InputTypeError` for floats.
+    Args:
+        words: Integers. Signed ones of the format's width are read as unsigned. tf32 takes all 32 bits.
+        fmt: Their format.
+
+    Returns:
+        An array in the format's dtype, or a tensor for a tensor.
+
+    Raises:
+        InputError: A word has more bits than the format.
+        InputTypeError: The words are not integers.
     """
     target = format_named(fmt)
     array = _integers(words)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, InputTypeError
 from mxemu.formats import E4M3, E4M3FNUZ, FP32
@@ -11,11 +12,22 @@ from mxemu.ops.arrays import as_array, operand_words
 from mxemu.ops.tensors import like_inputs
 
 
-def to_e4m3fnuz(weights: Any, scale: Any = 1.0) -> tuple[Any, Any]:
-    """e4m3 weights and their scale, as e4m3fnuz weights and an fp32 scale with the same products.
+def to_e4m3fnuz(weights: ArrayLike, scale: ArrayLike = 1.0) -> tuple[Any, Any]:
+    """Convert e4m3 weights and their scale for CDNA3, keeping their products.
 
     The same bits mean half as much in e4m3fnuz, so they are kept and the scale is doubled. Only -0 (0x80)
     and the NaNs (0x7f, 0xff) change: they become 0 and 0x80.
+
+    Args:
+        weights: An array or a tensor of float8_e4m3fn.
+        scale: One scale, or an array of them.
+
+    Returns:
+        The weights as float8_e4m3fnuz, and the scale in fp32.
+
+    Raises:
+        InputError: A scale is too large to double.
+        InputTypeError: The weights have another dtype.
     """
     array = as_array(weights, "weights")
     if array.dtype != E4M3.dtype:

@@ -112,8 +112,17 @@ def dot(
 ) -> Any:
     """Independent dot products over the last axis: c[...] + sum(a[..., k] * b[..., k]).
 
-    The other axes broadcast. Both scales have shape [..., ceil(K / block)], and `kept` [..., K / 2].
-    The other arguments, the result and the errors are as in `mfma`.
+    Args:
+        a, b: Arrays, tensors or lists whose last axes are equally long. The other axes broadcast.
+        scale_a, scale_b: Block scales, both of shape [..., ceil(K / block)].
+        kept: For a sparse instruction, the k of each stored entry of a, [..., K / 2].
+        c, fmt, arch, acc, instruction, strict, threads, device: As in `mfma`.
+
+    Returns:
+        An array in the accumulator's dtype, or a tensor for tensors.
+
+    Raises:
+        InputError, InputTypeError: As `mfma` does.
     """
     left, right = as_array(a, "a"), as_array(b, "b")
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-1]:

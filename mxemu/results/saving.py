@@ -34,11 +34,19 @@ def save_dump(
     scale_b: ArrayLike | None = None,
     kept: ArrayLike | None = None,
 ) -> None:
-    """Write dot products a[n, K], b[n, K], c[n] and their results d[n] for `mxemu verify`, atomically.
+    """Write dot products and their results for `mxemu verify`.
 
-    `unit` names the instruction and the formats, which must hold every value exactly. `origin` is
-    "hardware" if a GPU computed d, and otherwise "model". Scales and `kept` are as in `mxemu.dot`.
-    Raises `InputError` if the arrays do not fit the unit or each other.
+    Args:
+        path: The file, which is replaced atomically.
+        a, b, c, d: a[n, K], b[n, K], c[n] or None, and the results d[n].
+        unit: Names the instruction and the formats, which must hold every value exactly.
+        origin: "hardware" if a chip computed d, and otherwise "model".
+        device: What computed d. By default, the unit's architecture.
+        source: Who published the results.
+        scale_a, scale_b, kept: As in `mxemu.dot`.
+
+    Raises:
+        InputError: The arrays do not fit the unit or each other.
     """
     if not isinstance(unit, Unit):
         raise InputError(f"unit is a record from mxemu.unit, not {unit!r}")

@@ -16,7 +16,17 @@ from mxemu.units.record import FILE_VERSION, Scaling, Shape, Sparsity, Unit
 
 
 def load_unit(path: PathLike) -> Unit:
-    """Read a file written by `Unit.save` or `mxemu refine`."""
+    """Read a unit file of any version.
+
+    Args:
+        path: A file written by `Unit.save` or `mxemu refine`.
+
+    Returns:
+        The unit. It has evidence only if it is an unchanged one of the catalogue.
+
+    Raises:
+        FileFormatError: The file cannot be read, is of a newer version, or describes no valid unit.
+    """
     return unit_from_dict(read_document(path, "unit", FILE_VERSION), path)
 
 

@@ -53,6 +53,9 @@ def unit(
         scale: "ue8m0" or "ue4m3", for a block-scaled form.
         scale_block: The k per scale: by default 32 for ue8m0 and 16 for ue4m3, and twice that if sparse.
 
+    Returns:
+        The unit, which goes wherever an `arch` does.
+
     Raises:
         InputError: The chip has no model or no such unit, or the arguments contradict a given unit.
     """
