@@ -82,11 +82,12 @@ def command(
         raise click.UsageError("give A, B, perhaps C, and the GPU's output D, or one file that holds them")
     if save_plan:
         refuse_overwrite(save_plan, force=force)
-    chips, formats = [arch_or_unit(name) for name in listed(archs)], format_names(fmt)
+    chips = [arch_or_unit(name) for name in listed(archs)]
+    formats: Any = format_names(fmt)
     given_plans = [Plan.parse(text) for text in plans]
     units = _default_units(chips or [*ARCHITECTURES], formats)
     a, b, c = reader.operands(files[:-1] or files, units)
-    formats = formats or own_formats(a, b) or (units and [units[0].a_format, units[0].b_format])
+    formats = formats or own_formats(a, b) or ((units[0].a_format, units[0].b_format) if units else None)
     if not formats:
         raise click.UsageError("give the format of A and B, as in --fmt bf16")
     output = format_named(out, (units[0].a_format,) * 2 if units else None) if out else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mxemu.errors import InputError
-from mxemu.formats import Array
+from mxemu.formats import Array, FormatsLike
 from mxemu.ops.arrays import as_array, checked_threads
 from mxemu.ops.shapes import Dimensions, ProductShape, broadcast, product_shape
 from mxemu.units.lookup import ArchLike, unit
@@ -25,7 +25,13 @@ def any_dask_array(*operands: object) -> bool:
 
 
 def mfma_by_chunks(
-    mfma: Callable[..., Array], a: Any, b: Any, c: Any, fmt: object, arch: ArchLike, **options: Any
+    mfma: Callable[..., Array],
+    a: Any,
+    b: Any,
+    c: Any,
+    fmt: FormatsLike | None,
+    arch: ArchLike,
+    **options: Any,
 ) -> Any:
     """A lazy product, with one call of `mfma` per chunk of batch, M and N.
 

@@ -49,17 +49,27 @@ def multiword(
     """a[..., M, K] @ b[..., K, N] in `out`, fp32 or fp64, with operands split into `words` numbers of `fmt`.
 
     Rows of a and columns of b are first scaled by powers of two to fill the format's range. Each word is
-    what the earlier ones left, moved up by the format's precision and rounded by `rounding` (rne, rna, rz).
-
-    - `partials`: word i times word j is formed for i + j < words ("leading"), or for "all" pairs.
-    - `order`: those are added "smallest-first", "largest-first" or "by-word" (i, then j, ascending).
-    - `accumulate`: the running sum is the unit's c ("inside"), or is kept "outside" in `out`, where
-      `promote_every` also takes each partial product out of the unit after that many k.
-    - `weights`: a partial product gets its weight by rescaling the running "sum", which is exact, or
-      a's word ("operand"), which can underflow.
+    what the earlier ones left, moved up by the format's precision and rounded.
 
     On a signed integer unit this is Ozaki's scheme: every partial product is exact, and is added outside.
-    Raises `InputError` for an operand that is not finite, and for options that the unit cannot follow.
+
+    Args:
+        a, b, fmt, arch, instruction, threads: As in `mfma`.
+        words: How many each operand is split into.
+        partials: Word i times word j is formed for i + j < words ("leading"), or for "all" pairs.
+        order: Those are added "smallest-first", "largest-first" or "by-word" (i, then j, ascending).
+        accumulate: The running sum is the unit's c ("inside"), or is kept "outside", in `out`.
+        promote_every: With "outside", a partial product also leaves the unit after so many k.
+        weights: A partial product gets its weight by rescaling the running "sum", which is exact, or a's
+            word ("operand"), which can underflow.
+        rounding: Of each word: "rne", "rna" or "rz".
+        out: "fp32" or "fp64".
+
+    Returns:
+        An array, or a tensor if a or b is one.
+
+    Raises:
+        InputError: An operand is not finite, or the unit cannot follow the options.
     """
     chosen = unit(arch, fmt, instruction=instruction)
     result, exact = format_named(out), chosen.d_format.is_integer

@@ -146,7 +146,7 @@ def _accumulators(problem: Problem, job: Job, start: Start) -> Ball:
         for region in regions:
             own = a.map(region.of_rows), Side._make(region.of_columns(x.mT).mT for x in b)
             for array, part in zip(whole, accumulators([unit], *own, region.schedule, block), strict=True):
-                array[region.index] = part  # type: ignore[index]
+                array[region.selector] = part
         return whole
 
     return _with_conversion(problem, unit, words, by_region)

@@ -27,7 +27,7 @@ from mxemu.units.record import Unit
 
 __all__ = ["Identification", "Match", "identify"]
 
-_NEAREST, _ROUNDS = 5, 9
+_NEAREST, _ROUNDS = 5, 8
 # A diagnosis takes about 80 bytes an output, so a larger result is sampled.
 _DIAGNOSED_WHOLE, _DIAGNOSED_SAMPLE = 1 << 24, 1 << 11
 # Multiply-adds spent on confirming matches, unless the search is exhaustive. Some are always confirmed.
@@ -57,15 +57,26 @@ def identify(
 ) -> Identification:
     """Find the units and plans under which a @ b + c has exactly the bits of d.
 
-    It takes `gemm`'s keywords; `out` defaults to the format of d. `arch`, `instruction`, `acc` and `plan`
-    narrow the search, and `arch` and `plan` can also be lists, with units and plans of your own.
-    If d holds only some outputs, `at=(rows, columns)` says which: d is `result[rows, columns]`.
+    Rarer kinds of plan are tried only while nothing matches.
 
-    Rarer kinds of plan are tried only while nothing matches. Where the data let very many candidates
-    match, only `exhaustive` confirms them all. `progress` is called with (done, total) after each kind.
+    Args:
+        a, b, c, fmt, strict, threads: As in `gemm`.
+        d: The GPU's output.
+        arch, acc, instruction: They narrow the search. `arch` can be a list, and hold units of your own.
+        plan: One plan or a list, in place of the search for one.
+        at: (rows, columns), if d holds only `result[rows, columns]`.
+        max_splits: The most splits of k to try.
+        exhaustive: Confirm every candidate, even where the data let very many match.
+        seed: Chooses the outputs on which candidates are tried first.
+        progress: Called with (done, total) after each kind of plan.
+        **keywords: `gemm`'s, as the call had them. `out` defaults to the format of d.
 
-    Returns the matches, or else the nearest misses and a diagnosis. Raises `InputError` if d has another
-    shape than the product or is not in its format, or if no unit or no given plan can run the product.
+    Returns:
+        The matches; or else the nearest misses, and a diagnosis.
+
+    Raises:
+        InputError: d has another shape than the product or is not in its format, or no unit or no given
+            plan can run the product.
     """
     result, archs, plans = as_array(d, "d"), _listed(arch, "arch"), _listed(plan, "plan")
     out = output_format(result, fmt, keywords.pop("out", None))

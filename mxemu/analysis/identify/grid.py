@@ -73,7 +73,7 @@ class Grid:
         if not units:
             return
         size = math.prod(part.shape.result)
-        epilogues = [part.epilogue(units[0], self.endings[ending]) for ending in endings]
+        epilogues = [part.epilogue(units[0], self.endings[ending]) for ending in endings.tolist()]
         for span in spans(len(choices), max(BATCH_WORDS // (size * len(units) * len(endings)), 1)):
             own = [self.choices[choice] for choice in choices[span]]
             if all(choice.schedule for choice in own):
@@ -126,7 +126,7 @@ class Grid:
         words, (batch, m, n, k, _) = Words.of(part, units[0], self.input_rounding), part.shape
         different = list({id(schedule): schedule for schedule in schedules}.values())
         size = math.prod(batch) * ((m + n) * max(k, 1) + m * n * len(units) * 32)
-        totals = {}
+        totals: dict[int, Array] = {}
         for span in spans(len(different), max(BATCH_WORDS // size, 1)):
             chains = (chain for schedule in different[span] for chain in chains_in(schedule))
             partials = run_chains(units, words, chains, multiply)

@@ -19,6 +19,7 @@ from mxemu.formats import (
 from mxemu.ops.arrays import as_array, operand_words
 from mxemu.ops.gemm.problem import Problem
 from mxemu.ops.shapes import refuse_oversized
+from mxemu.units.lookup import format_pair
 
 
 def sampled(problem: Problem, at: tuple[Any, ...], d: Array) -> Problem:
@@ -43,7 +44,7 @@ def output_format(d: Array, fmt: FormatsLike, out: FormatLike | None) -> Format:
         return format_named(out, (own, own) if own and own.bits == 8 else None)
     if own is None or own is FP64:
         # Text files and lists give float64, whatever the GPU wrote.
-        inputs = format_named(fmt[0] if isinstance(fmt, tuple | list) and fmt else fmt, (FP32, FP32))
+        inputs = format_pair(fmt, (FP32, FP32))[0]
         return INT32 if inputs.is_integer and (d % 1 == 0).all() else FP64 if inputs is FP64 else FP32
     return own
 

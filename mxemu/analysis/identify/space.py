@@ -136,7 +136,7 @@ def choices_of(kind: Kind, limits: Limits, scale_block: int | None) -> list[Choi
     plans = (
         Plan(**fields, lane_width=lanes and lanes.width)
         for fields in kind(limits)
-        if not lanes or not fields["tile"] // fields.get("slices", 1) % (lanes.count * lanes.width)
+        if not lanes or not fields["tile"] // fields.get("slices", 1) % (lanes.groups * lanes.width)
     )
     return distinct(plans, limits.k, lanes, scale_block)
 

@@ -57,17 +57,26 @@ def gemm(
         y = y + bias
         y = y * scale_out      only for an `out` of at most 8 bits
 
-    and y is rounded to `out`, nearest-even unless the plan says otherwise. Factors default to 1, `out` to
-    fp32, and `saturate` to whether `out` has at most 8 bits. For fp64 operands, read fp64 for fp32; on an
-    integer unit, read int32 if every term is an integer and `out` is no float.
+    and y is rounded to `out`, nearest-even unless the plan says otherwise. For fp64 operands, read fp64 for
+    fp32; on an integer unit, read int32 if every term is an integer and `out` is no float.
 
-    scale_a is a scalar or [M, 1], and scale_b a scalar or [1, N]. In ue8m0 or ue4m3, and with one for each
-    block of k, they are the instruction's own, as in `mfma`. With `scale_block=(m, n, k)` they are
-    [ceil(M / m), ceil(K / k)] and [ceil(K / k), ceil(N / n)], and scale each promoted piece in fp32.
-    c and bias broadcast to the result. The other arguments, `device` too, are as in `mfma`.
+    Args:
+        a, b, fmt, arch, acc, instruction, kept, strict, threads, device: As in `mfma`.
+        plan: The schedule.
+        c, bias: They broadcast to the result.
+        alpha, beta, scale_out: One number each; 1 by default.
+        scale_a, scale_b: Scalars, or [M, 1] and [1, N]. In ue8m0 or ue4m3, and with one for each block of
+            k, they are the instruction's own, as in `mfma`.
+        scale_block: (m, n, k). The scales are then [ceil(M / m), ceil(K / k)] and
+            [ceil(K / k), ceil(N / n)], and scale each promoted piece in fp32, outside the unit.
+        out: The result's format; fp32 by default.
+        saturate: Whether overflow and Inf give the largest value. By default, if `out` has at most 8 bits.
 
-    Returns an array, or a tensor without a gradient if a, b or c is a tensor. Raises `InputError` for
-    shapes that do not fit, or a plan that the unit cannot run.
+    Returns:
+        An array; or a tensor, without a gradient, if a, b or c is one.
+
+    Raises:
+        InputError: Shapes do not fit, or the unit cannot run the plan or take the scales.
     """
     scales = {"scale_a": scale_a, "scale_b": scale_b, "scale_block": scale_block, "scale_out": scale_out}
     terms = {"alpha": alpha, "beta": beta, "bias": bias, **scales}

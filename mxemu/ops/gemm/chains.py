@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -206,16 +206,19 @@ def taken(x: Array, indices: Array, axis: int) -> Array:
     """[list, ...]: x at indices[list] along its last axis or the one before, and zero at -1."""
     if axis == -2 and (x.shape[-1] == 1 or x.mT.flags.c_contiguous):
         return taken(x.mT, indices, -1).mT
-    rest = (slice(None),) * (-1 - axis)
+
+    def along(index: Array) -> Any:
+        return (..., index) if axis == -1 else (..., index, slice(None))
+
     if not x.flags.c_contiguous:
-        result = x[..., indices, *rest]  # `take` would first copy all of x
+        result = x[along(indices)]  # `take` would first copy all of x
     elif axis == -1 and x.size > _WORTH_RUNS * x.shape[-1] and (run := _common_run(indices, x.shape[-1])) > 1:
         runs = x.reshape(*x.shape[:-1], -1, run).take(indices[:, ::run] // run, -2)
         result = runs.reshape(*x.shape[:-1], *indices.shape)
     else:
         result = x.take(indices, axis)
     if indices.min(initial=0) < 0:
-        result[..., indices < 0, *rest] = 0
+        result[along(indices < 0)] = 0
     return np.moveaxis(result, axis - 1, 0)
 
 

@@ -35,7 +35,7 @@ class Region(NamedTuple):
     """In a sample, which of its outputs."""
 
     @property
-    def index(self) -> tuple[Any, ...]:
+    def selector(self) -> tuple[Any, ...]:
         """Selects the region from an array [..., M, N]."""
         if self.members is not None:
             return (self.members,)
@@ -44,9 +44,9 @@ class Region(NamedTuple):
         return ..., self.rows[:, None], self.columns
 
     def store(self, part: Array, whole: Array) -> None:
-        """whole[self.index] = part, which for two lists of indices is much quicker by runs of columns."""
+        """whole[self.selector] = part, which for two lists of indices is much quicker by runs of columns."""
         if isinstance(self.columns, slice):
-            whole[self.index] = part
+            whole[self.selector] = part
             return
         edges = [0, *np.flatnonzero(np.diff(self.columns) > 1) + 1, self.columns.size]
         for start, stop in pairwise(edges):

@@ -130,7 +130,17 @@ class Plan(Fields):
 
 
 def load_plan(path: PathLike) -> Plan:
-    """Read a file written by `Plan.save`. A field that it leaves out keeps its default."""
+    """Read a file written by `Plan.save`. A field that it leaves out keeps its default.
+
+    Args:
+        path: The JSON file.
+
+    Returns:
+        The plan.
+
+    Raises:
+        FileFormatError: The file cannot be read, is of a newer version, or holds an impossible plan.
+    """
     body = read_document(path, "plan", FILE_VERSION)
     with blaming(path):
         return _PLAIN.replace(**body)

@@ -34,9 +34,9 @@ def unit_for(plan: Fields, unit: Unit) -> Unit:
                 f"{name} would cut an instruction in two: "
                 f"it must be a multiple of K = {unit.shape.k} for {unit}"
             )
-    if (lanes := lanes_for(plan, unit)) and part % (lanes.count * lanes.width):
+    if (lanes := lanes_for(plan, unit)) and part % (lanes.groups * lanes.width):
         raise InputError(
-            f"{lanes.count} lanes of {unit} read {lanes.count * lanes.width} k at a time with "
+            f"{lanes.groups} lanes of {unit} read {lanes.groups * lanes.width} k at a time with "
             f"lane_width={lanes.width}, which does not divide {label}"
         )
     exact_merge = unit.d_format is FP64 or unit.d_format.is_integer

@@ -9,16 +9,19 @@ from mxemu.formats import Array, Format
 
 
 class Lanes(NamedTuple):
-    """`count` lanes each read `width` neighbouring k, and hand them to the unit `run` at a time."""
+    """`groups` lanes each read `width` neighbouring k, and hand them to the unit `run` at a time."""
 
-    count: int
+    groups: int
     run: int
     width: int
 
     def order(self, length: int) -> Array:
         """Which of `length` neighbouring k stands at each place."""
         return (
-            np.arange(length).reshape(-1, self.count, self.width // self.run, self.run).swapaxes(1, 2).ravel()
+            np.arange(length)
+            .reshape(-1, self.groups, self.width // self.run, self.run)
+            .swapaxes(1, 2)
+            .ravel()
         )
 
 
