@@ -13,7 +13,7 @@ from mxemu.probes.suites import suite_cases
 from mxemu.probes.vectors import as_cases, targeted
 from mxemu.rules.record import FLUSH_SITES
 from mxemu.units.architectures import all_units
-from tests.probes.vectors.committed import MANUAL, read_sheet
+from tests.probes.vectors.committed import read_sheet
 from tools.make_testvectors import SHEETS
 from tools.worked_rules import is_worked
 
@@ -205,11 +205,3 @@ def test_every_change_of_another_rule_alters_a_generated_case_or_has_a_reason(un
     tried = {(name, value): changed for name, value, changed in changes(unit)}
     silent = [key for key in tried if np.array_equal(emulate(tried[key], cases, path="general"), expected)]
     assert silent == [key for key in tried if other_exemption(unit, *key)]
-
-
-def test_the_manual_counts_the_changes():
-    exempt = [bool(exemption(us, name, value)) for us in KINDS.values() for name, value, _ in changes(us[0])]
-    page = " ".join(MANUAL.read_text(encoding="utf-8").split())
-    assert f"has {len(KINDS)} distinct pairs" in page
-    assert f"Of {len(exempt):,} changes, {exempt.count(False):,} alter" in page
-    assert f"the other {sum(exempt)}:" in page

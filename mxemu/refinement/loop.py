@@ -200,6 +200,8 @@ class Loop(ABC):
 
     def _refuting(self, index: int, batch: Answered) -> Array:
         unit = self.fitter.unit
+        if not len(batch.d):
+            return self.fitter.pool.order[:0]
         if (key := (index, unit, not self.fitter.nans_alike)) not in self._passed:
             if len(wrong := np.flatnonzero(self.differ(self.predicted(batch.cases), batch.d))):
                 return wrong[:EXAMPLES]

@@ -1,11 +1,12 @@
 """The loop for results already captured, which can be read again but not added to."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from mxemu.errors import InputError
-from mxemu.probes.cases import Signature
+from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.protocol import describe
 from mxemu.refinement.discovery.experiments import easiest
 from mxemu.refinement.discovery.fitter import Clues
@@ -16,10 +17,12 @@ from mxemu.refinement.result import Counterexample, Fit
 from mxemu.refinement.shrink import keys, sparsest
 from mxemu.refinement.trial import Answered
 from mxemu.results.captures.stored import Captures
+from mxemu.units.record import Unit
 
 # The first pool holds about this many factors, and a batch this many.
 _POOL_FACTORS = 1 << 14
 _BATCH_FACTORS = 1 << 19
+_HELD_FACTORS = 1 << 21
 _SUSPECTS = 1024
 _EASY = 1500
 
@@ -30,9 +33,15 @@ class RecordedLoop(Loop):
     ) -> None:
         super().__init__(signature, seed, progress, named_rules)
         self._captures = captures
-        self.total, answers = 0, b""
+        self._held: list[Answered] | None = None
+        self.total, answers, held = 0, b"", []
         for batch in self._read():
             self.total, answers = self.total + len(batch.d), digest(answers, batch.d.tobytes()).encode()
+            held += [batch] * (self.total * signature.k <= _HELD_FACTORS)
+        self._held = held if self.total * signature.k <= _HELD_FACTORS else None
+        self._listed = self.total
+        self._openers: dict[int, Unit | None] | None = None
+        """For each chunk of which only a digest is kept, a unit that gives its answers, if one is known."""
         self.source = f"captures {answers.decode()}"
         """What tells these results from others in a run's folder."""
         if not self.total:
@@ -47,19 +56,24 @@ class RecordedLoop(Loop):
     def run(self) -> Fit:
         try:
             self.begin("captures", self._sample(_POOL_FACTORS))
-            self.sift("captures")
-            while self.fitter.broaden():
-                self.sift("captures")
+            self._settle()
+            if sealed := sum(
+                chunk.cases.size - chunk.known for chunk in self._captures.sealed(self.signature)
+            ):
+                self.total, self._openers = self._listed + sealed, {}
+                self._settle()
+                if None in self._openers.values():
+                    raise NoModelError
             return self.fitted("captures")
         except NoModelError:
             return self._failure()
 
     def batches(self) -> Iterator[Answered]:
         done = 0
-        for batch in self._read():
+        for batch in chain(self._read(), self._unsealed()):
             yield batch
             done += len(batch.d)
-            self.progress(done, self.total)
+            self.progress(min(done, self.total), self.total)
 
     def simplest(self, wrong: Answered) -> Answered:
         return wrong.select(sparsest(wrong.cases, EXAMPLES))
@@ -77,14 +91,36 @@ class RecordedLoop(Loop):
             Answered.joined([easy, vectors]), recorded_shape(self.signature, first), (), lambda _: nans
         )
 
+    def _settle(self) -> None:
+        self.sift("captures")
+        while self.fitter.broaden():
+            self.sift("captures")
+
+    def _unsealed(self) -> Iterator[Answered]:
+        """A digest gives a chunk's answers once the model, or a unit near it, has them. Until then it has none."""
+        if self._openers is None:
+            return
+        for index, (cases, confirms, _) in enumerate(self._captures.sealed(self.signature)):
+            opener = self._openers.setdefault(index, None)
+            for unit in (opener,) if opener else chain((self.fitter.unit,), self.fitter.neighbours()):
+                if confirms(d := emulate(unit, cases, path="general")):
+                    self._openers[index] = unit
+                    yield Answered(cases, d)
+                    break
+            else:
+                yield Answered(cases.select(slice(0)), d[:0])
+
     def _read(self) -> Iterator[Answered]:
+        if self._held is not None:
+            yield from self._held
+            return
         size = max(_BATCH_FACTORS // self.signature.k, 1)
         for signature, cases, d in self._captures.batches():
             for start in range(0, len(d) if signature == self.signature else 0, size):
                 yield Answered(cases, d).select(slice(start, start + size))
 
     def _sample(self, factors: int) -> Answered:
-        share = max(factors // self.signature.k, 64) / self.total
+        share = max(factors // self.signature.k, 64) / self._listed
         return Answered.joined(
             [batch.select(self.random.random(len(batch.d)) < share) for batch in self._read()]
         )
@@ -92,12 +128,18 @@ class RecordedLoop(Loop):
     def _failure(self) -> Fit:
         """Flaky if one input is recorded with two answers. One of them must be among the mismatches."""
         mismatches, kept = 0, []
-        for batch in self.batches():
+        for batch in (batch for batch in self.batches() if len(batch.d)):
             wrong = self.wrong(batch)
             mismatches += len(wrong.d)
             kept.append(wrong.select(sparsest(wrong.cases, _SUSPECTS)))
             kept = [(joined := Answered.joined(kept)).select(sparsest(joined.cases, _SUSPECTS))]
         suspects = kept[0]
+        # A digest that no unit gives hides at least one mismatch.
+        mismatches += sum(unit is None for unit in (self._openers or {}).values())
+        if not len(suspects.d):
+            return self.result(
+                status="no_model", nearest=self.fitter.unit, cases=self.total, mismatches=mismatches
+            )
         answers: dict[bytes, set[int]] = {key: set() for key in keys(suspects.cases)}
         for batch in self._read():
             alike = batch.select(np.isin(batch.cases.c, suspects.cases.c))

@@ -63,7 +63,7 @@ class TreeFitter:
         self._failures = 0
         """How many searches in a row have failed. Each makes the next try harder."""
         self._nan_answers: dict[int, Answered] = {}
-        self._freedom = Freedom({}, [])
+        self._freedom = Freedom({}, [], [])
         self._mapped_at = 0
 
     @property
@@ -104,6 +104,13 @@ class TreeFitter:
         self._mapped_at = self.pool.size
         self._freedom = freedom_of(self.unit.datapath, self.pool, self._random)
         return bool(self._freedom.rivals)
+
+    def neighbours(self) -> list[Unit]:
+        """The units that differ from the model in one open field, and then the rivals."""
+        return [
+            *(unit for tree in self._freedom.singles for unit in self._as_unit(TreeRule(tree=tree))),
+            *self.rivals,
+        ]
 
     def ranges(self) -> dict[str, Ranges]:
         unseen = {} if self.pool.nan_words else {"nan": AnyNan(self._signature.d_format)}

@@ -18,12 +18,14 @@ from mxemu.rules.datapath import Align, Datapath, Round
 class Freedom(NamedTuple):
     ranges: dict[str, Collection[Any]]
     """Each field that can change alone, as in "s0..s3 align.bits", with all its values."""
+    singles: list[Datapath]
+    """The trees that fit too and differ in one field, at the ends of its range."""
     rivals: list[Datapath]
     """A few trees that fit too, and between them take the ends of every range."""
 
 
 def freedom_of(tree: Datapath, pool: Pool, random: Generator) -> Freedom:
-    freedom = Freedom({}, [])
+    freedom = Freedom({}, [], [])
     changed: list[set[str]] = []
     for label, places, name, values in _fields(Layout(tree, pool.signature, random)):
         move = Move(tree, ((places, name, values),))
@@ -33,6 +35,7 @@ def freedom_of(tree: Datapath, pool: Pool, random: Generator) -> Freedom:
         freedom.ranges[label] = compact([values[index] for index in fitting])
         for index in fitting if len(fitting) < 8 else (*fitting[:2], fitting[-1]):
             if (other := move.choice(index)) != tree:
+                freedom.singles.append(other)
                 _join(tree, other, label, freedom.rivals, changed, pool)
     return freedom
 

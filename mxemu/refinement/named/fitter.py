@@ -86,6 +86,10 @@ class RuleFitter:
     def families(self) -> tuple[str, ...]:
         return tuple(family for family in self._climbers if family in self.survivors)
 
+    def neighbours(self) -> list[Unit]:
+        """Other units that may give the answers."""
+        return self.rivals
+
     def ranges(self) -> dict[str, Ranges]:
         nan = tuple(self.pool.nan_words) or AnyNan(self.pool.signature.d_format)
         return {
@@ -139,7 +143,7 @@ class RuleFitter:
     def _take_stock(self) -> None:
         self._choose()
         ends = [(survivors.space, survivors.rivals()) for survivors in self.survivors.values()]
-        self.rivals = [space.unit(row, self._usual_nan) for space, rows in ends for row in rows]
+        self.rivals = [space.unit(row, self._nan()) for space, rows in ends for row in rows]
         self.widths = {width for space, rows in ends for width in space.widths(rows)}
         self.levels = {level for space, rows in ends for level in space.levels(rows)}
 

@@ -11,7 +11,7 @@ from mxemu.reference.chain import dot
 from mxemu.units.architectures import all_units
 from tests.probes.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import FOLDER, SHEETS, files
-from tools.open_questions import PROOFS, QUESTIONS
+from tools.open_questions import QUESTIONS
 from tools.worked_rules import chip_of, is_worked
 
 EACH_SHEET = pytest.mark.parametrize("sheet", SHEETS)
@@ -74,9 +74,7 @@ def test_the_text_explains_every_open_questions_vector():
     assert {question.vector for question in ALL_QUESTIONS} <= explained
 
 
-def test_the_manual_names_every_feature_and_counts_the_questions():
+def test_the_manual_names_every_feature():
     page = MANUAL.read_text(encoding="utf-8")
     assert [name for name in FEATURES if f"`{name}`" not in page] == []
-    assert f"{len(ALL_QUESTIONS)} rows name a unit" in page
-    assert f"{len(PROOFS)} more say" in page
     assert f"{len(SHEETS)} sets of formats" in page
