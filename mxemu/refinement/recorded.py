@@ -97,7 +97,7 @@ class RecordedLoop(Loop):
             self.sift("captures")
 
     def _unsealed(self) -> Iterator[Answered]:
-        """A digest gives a chunk's answers once the model, or a unit near it, has them. Until then it has none."""
+        """A digest gives a chunk's answers once the model, or a unit near it, has them."""
         if self._openers is None:
             return
         for index, (cases, confirms, _) in enumerate(self._captures.sealed(self.signature)):

@@ -25,7 +25,7 @@ REGULAR = (*FIELDS, regular_shapes)
 EVERYTHING = (*REGULAR, single_fields, irregular_shapes)
 
 # Each unit of complexity must pay for itself with this share of the loss, or chance gains would pile up.
-_PRICE = 0.02
+_PRICE = 0.015
 # How many wrong cases a move must first mend one of; and how many before the search gives up.
 _QUICK, _CAREFUL = 12, 64
 _MOST_WINNERS = 24
@@ -70,7 +70,9 @@ class Descent:
         """Go through the tiers, and back to the first after any large gain, until none gains."""
         now, tier, idle, sample = self.scored(tree), 0, 0, _QUICK
         while now.loss and not self.spent:
-            better = self.sweep(now, tiers[tier], sample)
+            # While most cases are wrong, a sum that is needed hardly shows in the loss.
+            early = tiers[tier] is simpler and np.count_nonzero(now.losses) > self.pool.size / 4
+            better = now if early else self.sweep(now, tiers[tier], sample)
             idle = 0 if better.loss < now.loss else idle + 1
             tier = 0 if better.loss < 0.8 * now.loss else (tier + 1) % len(tiers)
             now = better

@@ -41,7 +41,9 @@ def term_cases(
     a, b = (factors_of if edges else _normal_factors)(signature, random, exponents - shifts)
     a = np.where(ties, _without_fraction(a, a_format), a)
     b = np.where(
-        (random.random(count) < 0.3)[:, None] | ties.any(axis=1)[:, None], _without_fraction(b, b_format), b
+        (random.random(count) < 0.3)[:, None] | ties.any(axis=1, keepdims=True),
+        _without_fraction(b, b_format),
+        b,
     )
     for term in range(1, terms):
         twins = np.flatnonzero(cancels[:, term])
@@ -175,7 +177,8 @@ def _places(random: Generator, count: int, k: int, terms: int, step: int | None)
     windows = -(-k // sizes)
     chosen = np.where(random.random((count, 1)) < 0.6, windows - 1, random.integers(windows))
     distance = np.abs(np.arange(k) // sizes - chosen) + random.random((count, k))
-    return distance.argsort(axis=1)[:, np.arange(terms) % k]
+    places: Array = distance.argsort(axis=1)[:, np.arange(terms) % k]
+    return places
 
 
 def _scales(
@@ -231,4 +234,5 @@ def _values(words: Array, fmt: Format) -> Array:
 
 
 def _nearest(values: Array, fmt: Format) -> Array:
-    return np.clip(np.nan_to_num(values), -fmt.largest, fmt.largest).astype(fmt.dtype).view(fmt.word_dtype)
+    finite: Array = np.clip(np.nan_to_num(values), -fmt.largest, fmt.largest)
+    return finite.astype(fmt.dtype).view(fmt.word_dtype)

@@ -31,7 +31,16 @@ _WORK = 6e9
 _WORK_TO_SIMPLIFY = 5e8
 # A tree that misses this share of the pool more likely has the wrong shape than a wrong field.
 _FAR = 0.08
-_RARE = ("offset", "bits", "drop", "align.wrap", "exponent_format", "product_exponent", "product_underflow")
+_RARE = (
+    "offset",
+    "bits",
+    "drop",
+    "align.wrap",
+    "align.floor",
+    "exponent_format",
+    "product_exponent",
+    "product_underflow",
+)
 
 
 class Clues(NamedTuple):

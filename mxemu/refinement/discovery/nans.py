@@ -45,12 +45,12 @@ def _single_steps(step: int, signature: Signature, nans: Answered) -> list[Answe
     special = np.zeros((cases.size, -(-k // step) * step), bool)
     for words, fmt in ((cases.a, signature.a_format), (cases.b, signature.b_format)):
         special[:, :k] |= fmt.is_nan(words) | (fmt.magnitude(words) > fmt.largest_magnitude)
-    steps = special.reshape(cases.size, -1, step).any(axis=2)
-    last = ~steps[:, :-1].any(axis=1)
+    steps = np.asarray(special.reshape(cases.size, -1, step).any(axis=2))
+    last: Array = ~steps[:, :-1].any(axis=1)
     if signature.scaling or k % step:
         return [nans.select(last)]
     columns = (np.arange(k) + (steps.argmax(axis=1)[:, None] + 1) * step * ~last[:, None]) % k
-    moved = Cases(*(np.take_along_axis(words, columns, axis=1) for words in cases[:2]), cases.c)
+    moved = Cases(np.take_along_axis(cases.a, columns, 1), np.take_along_axis(cases.b, columns, 1), cases.c)
     plain_c = last | (signature.c_format.magnitude(cases.c) <= signature.c_format.largest_magnitude)
     return [Answered(moved, nans.d).select((steps.sum(axis=1) <= 1) & plain_c), nans.select(last)]
 
@@ -65,7 +65,7 @@ def _greedy(tree: Datapath, signature: Signature, nans: Answered) -> Datapath | 
 
     sources: list[tuple[str, int | None]] = [(name, None) for name in NanCase.allowed("source")]
     sources += [(name, k) for k in range(tree.step) for name in ("a", "b", "invalid") if tree.step > 1]
-    applies = {(name, k): words(NanCase(name, marker, k=k)) == marker for name, k in sources}
+    applies = {(name, k): words(NanCase(name, word=marker, k=k)) == marker for name, k in sources}
     quiets = {(name, k): words(NanCase(name, k=k)) == nans.d for name, k in sources if name in "abc"}
     # An overflow may have made a NaN before the last step, or none in a case that was cut down.
     left = signature.d_format.is_nan(words(NanCase("c")))
@@ -79,7 +79,7 @@ def _greedy(tree: Datapath, signature: Signature, nans: Answered) -> Datapath | 
                 if (name, k) in quiets and quiets[name, k][rows].all():
                     options.append((len(rows), NanCase(name, k=k)))
                 elif (nans.d[rows] == (word := int(nans.d[rows[0]]))).all():
-                    options.append((len(rows), NanCase(name, word, k=k)))
+                    options.append((len(rows), NanCase(name, word=word, k=k)))
         if not options:
             return None
         listed.append(case := max(options, key=lambda option: option[0])[1])

@@ -208,7 +208,8 @@ class Space:
         values = self.values_of(row)
         del values["padded"]
         values["flush"] = tuple(site for site in FLUSH_SITES if values.pop(f"flush_{site}"))
-        return self.rule_type(**values | {"nan": nan})
+        values["nan"] = nan
+        return self.rule_type(**values)
 
     def _encoded(self, row: Array) -> Array:
         result = self.signature.d_format
