@@ -1,4 +1,4 @@
-"""Time each study at its default size, as a user runs it, and report its peak memory.
+"""Time each study at its default size and report its peak memory. Accumulation also runs RDNA.
 
 python tools/bench_studies.py [NAME ...] [--figures docs/figures]
 """
@@ -13,6 +13,7 @@ from PIL import Image
 
 RUNS = {name: name for name in ("accumulation", "multiword", "solver", "stencil", "llm")}
 RUNS["perplexity"] = "llm --perplexity"
+RUNS["accumulation"] += " --arch cdna1,cdna2,cdna3,cdna4,rdna3,rdna4,volta,ampere,ada,hopper,blackwell"
 RUNS["readme"] = "accumulation --arch mi250x,mi300x,a100,h100,b200 --distribution positive"
 
 

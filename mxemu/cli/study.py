@@ -1,7 +1,10 @@
 """`mxemu study`."""
 
+import shutil
+import textwrap
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ from mxemu.cli.output import json_option, note, plain, print_json, print_table, 
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
 from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
-from mxemu.studies.folder import FIGURE, REPORT, RESULTS, SETTINGS
+from mxemu.studies.folder import FIGURES, REPORT, RESULTS, SETTINGS
 from mxemu.studies.llm import Llm
 from mxemu.studies.multiword import LENGTHS, PAPER_ARCHS, PAPER_FMTS, PAPER_SETTINGS, Multiword
 from mxemu.studies.perplexity import CHARACTERS_PER_TOKEN, Perplexity, default_text, is_quantised, read_text
@@ -22,7 +25,7 @@ from mxemu.studies.report import shown
 from mxemu.studies.run import run_study
 from mxemu.studies.solver import Solver
 from mxemu.studies.stencil import STENCILS, Stencil
-from mxemu.studies.study import Study
+from mxemu.studies.study import Row, Study
 from mxemu.studies.targets import choose_targets, format_label
 
 Decorator = Callable[[Callable[..., None]], Any]
@@ -64,8 +67,8 @@ def _count_option(flag: str, low: int, high: int, default: int, text: str) -> De
 def command() -> None:
     """Run a cross-vendor accuracy study, with a figure and a report.
 
-    A study writes results.csv, settings.json, figure.png and report.html to its folder. If it is stopped,
-    the same command goes on from the points already measured.
+    A study writes results.csv, settings.json, report.html and a figure (PNG, PDF and SVG) to its folder.
+    If it is stopped, the same command goes on from the points already measured.
 
     \b
     mxemu study accumulation --arch mi300x,h100 --fmt fp8 -o fp8-errors
@@ -83,6 +86,7 @@ def _study_command(kind: type[Study[Any]]) -> Decorator:
             help=f"GPUs or unit files; repeat the option or use commas.  [default: {archs}]",
         ),
         _list_option("--fmt", "fmts", metavar="FORMATS", help=f"Input formats.  [default: {fmts}]"),
+        click.option("--acc", metavar="FORMAT", help="The accumulator's format, such as fp16 or bf16."),
         click.option("--instruction", metavar="NAME", help="In place of each GPU's default instruction."),
         click.option("-o", "--output", required=True, metavar="DIR", help="The folder for the results."),
         _count_option("--seed", 0, 2**32 - 1, 0, "Seeds the random inputs."),
@@ -212,6 +216,7 @@ def _run(
     output: str,
     archs: tuple[str, ...] = (),
     fmts: tuple[str, ...] = (),
+    acc: str | None = None,
     instruction: str | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
@@ -222,24 +227,49 @@ def _run(
     if not output:
         raise click.BadParameter("the folder's name is empty", param_hint="'-o' / '--output'")
     defaults = defaults or (kind.default_archs, kind.default_fmts)
-    targets, skipped = choose_targets(archs, fmts, instruction, *defaults, schemes=kind is Perplexity)
+    targets, skipped = choose_targets(
+        archs, fmts, instruction, *defaults, acc=acc, schemes=kind is Perplexity, objection=kind.objection
+    )
     for reason in skipped:
-        note(f"Skipped: {reason}")
+        _note(f"Skipped: {reason}")
     study = kind(targets=tuple(targets), **settings)
+    for remark in study.remarks():
+        _note(remark)
     with progress_bar(kind.name) as advance:
         outcome = run_study(
             study, output, scheduler=scheduler, workers=workers, force=force, progress=advance
         )
 
     caption, table = study.summary(outcome.rows)
-    files = {Path(name).stem: str(Path(output, name)) for name in (RESULTS, SETTINGS, FIGURE, REPORT)}
+    names = {"results": RESULTS, "settings": SETTINGS, "figure": FIGURES["png"], "report": REPORT}
+    names |= {f"figure_{suffix}": FIGURES[suffix] for suffix in ("pdf", "svg")}
+    files = {role: str(Path(output, name)) for role, name in names.items()}
     if as_json:
-        counts = {"points": outcome.points, "resumed": outcome.resumed}
+        counts = {"points": outcome.points, "resumed": outcome.resumed, "skipped": skipped}
         print_json({"study": kind.name, **counts, "files": files, "caption": caption, "summary": table})
         return
-    click.echo(plain(caption))
-    numbers = [name for name in table[0] if not all(isinstance(row[name], str) for row in table)]
-    headers = [_SHORTER.get(name, name) for name in table[0]]
-    print_table(headers, [list(map(shown, row.values())) for row in table], right=numbers)
+    click.echo("\n".join(_lines(caption)))
+    _print_sections(table, kind.sections)
     earlier = f", {outcome.resumed} of them from an earlier run" if outcome.resumed else ""
     click.echo(plain(f"\nPoints: {outcome.points}{earlier}. Report: {files['report']}"))
+
+
+def _print_sections(table: list[Row], headings: tuple[str, ...]) -> None:
+    names = [name for name in table[0] if name not in headings]
+    numbers = [name for name in names if not all(isinstance(row[name], str) for row in table)]
+    for section, rows in groupby(table, lambda row: ", ".join(row[name] for name in headings)):
+        if section:
+            click.echo(f"\n{section}")
+        print_table(names, [[shown(row[name]) for name in names] for row in rows], right=numbers)
+
+
+def _lines(text: str) -> list[str]:
+    width = shutil.get_terminal_size().columns
+    return textwrap.wrap(
+        plain(text), width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _note(text: str) -> None:
+    for line in _lines(text):
+        note(line)

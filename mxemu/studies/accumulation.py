@@ -8,8 +8,8 @@ import numpy as np
 
 import mxemu
 from mxemu.analysis.exact import exact_product
-from mxemu.formats import Array
-from mxemu.studies.study import Panel, Row, Study, columns, labels, log_steps, where
+from mxemu.formats import Array, Format
+from mxemu.studies.study import Panel, Row, Study, columns, labels, log_steps, promotion_length, where
 from mxemu.studies.targets import Target, baseline
 
 DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, tuple[int, int]], Array]] = {
@@ -47,6 +47,7 @@ class Accumulation(Study[tuple[str, str, int]]):
     )
     default_archs = ("cdna1", "cdna2", "cdna3", "cdna4", "volta", "ampere", "ada", "hopper", "blackwell")
     default_fmts = ("fp16", "fp8")
+    sections = ("fmt", "distribution")
 
     distributions: tuple[str, ...] = ("normal", "positive")
     max_k: int = 1_000_000
@@ -58,8 +59,8 @@ class Accumulation(Study[tuple[str, str, int]]):
                 plan.check_for(target.unit)
 
     def _plans(self, unit: mxemu.Unit) -> list[mxemu.Plan]:
-        promoted = [mxemu.Plan(promote_every=self.promote_every)] if unit.a_format.bits <= 8 else []
-        return [mxemu.Plan(), *promoted]
+        promoted = mxemu.Plan(promote_every=promotion_length(unit, self.promote_every))
+        return [mxemu.Plan(), promoted] if unit.a_format.bits <= 8 else [mxemu.Plan()]
 
     def points(self) -> list[tuple[str, str, int]]:
         return list(product(self.fmts, self.distributions, log_steps(10, self.max_k, 2)))
@@ -69,18 +70,21 @@ class Accumulation(Study[tuple[str, str, int]]):
 
     def measure(self, point: tuple[str, str, int]) -> list[Row]:
         fmt, distribution, k = point
-        operands: dict[object, tuple[Array, Array, Array]] = {}
+        operands: dict[tuple[Format, Format], tuple[Array, Array, Array]] = {}
         rows = []
         for target in self.targets_in(fmt):
             # The same numbers for all, though CDNA3 has 8-bit formats of its own to round them to.
-            if (own := target.unit.a_format) not in operands:
-                operands[own] = self._operands(distribution, k, own)
+            if (own := (target.unit.a_format, target.unit.b_format)) not in operands:
+                operands[own] = self._operands(distribution, k, *own)
             rows += [_row(target, distribution, plan, *operands[own]) for plan in self._plans(target.unit)]
         return [*rows, _row(baseline(fmt), distribution, mxemu.Plan(), *next(iter(operands.values())))]
 
-    def _operands(self, distribution: str, k: int, fmt: object) -> tuple[Array, Array, Array]:
+    def _operands(self, distribution: str, k: int, *formats: Format) -> tuple[Array, Array, Array]:
         random, sample = np.random.default_rng([self.seed, k]), DISTRIBUTIONS[distribution]
-        a, b = (mxemu.cast(sample(random, shape), fmt, saturate=True) for shape in ((_EDGE, k), (k, _EDGE)))
+        a, b = (
+            mxemu.cast(sample(random, shape), fmt, saturate=True)
+            for shape, fmt in zip(((_EDGE, k), (k, _EDGE)), formats, strict=True)
+        )
         return a, b, exact_product(a, b)
 
     def panels(self, rows: list[Row]) -> list[list[Panel]]:

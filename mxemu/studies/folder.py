@@ -12,7 +12,8 @@ from mxemu.files import PathLike, read_document, refuse_overwrite, write_atomica
 from mxemu.studies.study import Row
 
 FILE_VERSION = 1
-SETTINGS, RESULTS, FIGURE, REPORT = "settings.json", "results.csv", "figure.png", "report.html"
+SETTINGS, RESULTS, REPORT = "settings.json", "results.csv", "report.html"
+FIGURES = {suffix: f"figure.{suffix}" for suffix in ("png", "pdf", "svg")}
 _POINTS = "points"
 _POINT_NAME = "[0-9]" * 6 + ".json"
 
@@ -65,7 +66,7 @@ class Folder:
 
     def _holds_this_run(self) -> bool:
         if not (self.path / SETTINGS).exists():
-            for name in (RESULTS, FIGURE, REPORT, _POINTS):
+            for name in (RESULTS, *FIGURES.values(), REPORT, _POINTS):
                 refuse_overwrite(self.path / name, force=False)
             return False
         advice = "choose another folder, or pass --force to start this one afresh"
@@ -81,7 +82,7 @@ class Folder:
         return True
 
     def _claim(self) -> None:
-        for pattern in (RESULTS, FIGURE, REPORT, f"{_POINTS}/{_POINT_NAME}"):
+        for pattern in (RESULTS, *FIGURES.values(), REPORT, f"{_POINTS}/{_POINT_NAME}"):
             self._remove(pattern)
         write_document(self.path / SETTINGS, "study", FILE_VERSION, self.record)
         self._claimed = True
@@ -95,12 +96,21 @@ def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
+def _pairs(targets: Any) -> str:
+    """Enough to repeat a run whose defaults have since gained a unit."""
+    try:
+        archs, fmts = (",".join(dict.fromkeys(target[key] for target in targets)) for key in ("arch", "fmt"))
+    except (KeyError, TypeError):
+        return "its list of them is damaged"
+    return f"it has --arch {archs} --fmt {fmts}"
+
+
 def _differences(found: dict[str, Any], wanted: dict[str, Any]) -> str:
     if found.get("study") != wanted["study"] or not isinstance(found.get("settings"), dict):
         return f"its study is {found.get('study')!r}"
     old, new = found["settings"], wanted["settings"]
     return "; ".join(
-        "other architectures, formats or units"
+        f"other architectures, formats or units: {_pairs(old.get(name))}"
         if name == "targets"
         else f"{name} was {json.dumps(old.get(name))}, and is now {json.dumps(new.get(name))}"
         for name in old | new

@@ -10,8 +10,8 @@ import numpy as np
 
 import mxemu
 from mxemu.errors import InputError
-from mxemu.formats import Array
-from mxemu.studies.study import Panel, Row, Study, columns, labels, where
+from mxemu.formats import FP32, INT32, Array
+from mxemu.studies.study import Panel, Row, Study, columns, labels, promotion_length, where
 from mxemu.studies.targets import baseline
 
 LENGTHS = [int(10 ** (1 + 5 * step / 19)) for step in range(20)]
@@ -66,11 +66,13 @@ class Multiword(Study[tuple[str, int, int]]):
         "Each entry is split into words of the format, and mxemu.multiword adds the products of words, "
         "inside the unit, or outside it in IEEE fp32 after every 'promote_every' k. 'error' is norm(C - AB) "
         "/ (norm(A) norm(B)) in the infinity norm, against the float64 product. IEEE fp32 rounds the "
-        "matrices to fp32 and does one fused multiply-add per k. The experiment is that of Khattak, "
+        "matrices to fp32 and does one fused multiply-add per k. Products of integer words "
+        "are exact, and are always added outside. The experiment is that of Khattak, "
         "Mikaitis and Graziani."
     )
     default_archs = ("cdna1", "cdna2", "cdna3", "ampere", "hopper", "blackwell")
     default_fmts = ("fp16", "bf16", "tf32", "fp8")
+    sections = ("fmt",)
 
     words: tuple[int, ...] = ()
     """By default 1, 2 and 3, or 2, 4 and 6 for a format of 8 bits or fewer."""
@@ -83,11 +85,19 @@ class Multiword(Study[tuple[str, int, int]]):
     paper: bool = False
     """Use the papers' random numbers, and weight each product through its left operand."""
 
+    @classmethod
+    def objection(cls, unit: mxemu.Unit) -> str | None:
+        if unit.sparsity or unit.scaling:
+            return super().objection(unit)
+        if unit.c_format not in (FP32, INT32):
+            return "an fp32 or int32 accumulator"
+        return None if unit.a_format.signed and unit.b_format.signed else "signed words"
+
     def __post_init__(self) -> None:
         for target in self.targets:
             most = max(self._word_counts(target.fmt))
             # Products with no outputs, to refuse bad settings before any point is saved.
-            for place in self.accumulate:
+            for place in self._places(target.unit):
                 self._product(np.ones((0, 1)), np.ones((1, 0)), target.unit, most, place)
             if self.paper and most > 3:
                 raise InputError(f"the papers have matrices for 1, 2 and 3 words, not {most}")
@@ -98,13 +108,39 @@ class Multiword(Study[tuple[str, int, int]]):
         narrow = self.targets_in(fmt)[0].unit.a_format.bits <= 8 and not self.paper
         return self.words or ((2, 4, 6) if narrow else (1, 2, 3))
 
-    @property
-    def _lengths(self) -> list[int]:
-        return [k for k in LENGTHS if k <= self.max_k]
+    def _places(self, unit: mxemu.Unit) -> tuple[str, ...]:
+        return ("outside",) if unit.d_format.is_integer else self.accumulate
+
+    def _promotion(self, unit: mxemu.Unit, place: str) -> int | None:
+        if place == "inside" or unit.d_format.is_integer:
+            return None
+        return promotion_length(unit, self.promote_every) or None
+
+    def _lengths(self, fmt: str) -> list[int]:
+        """Integer words stop where their products' sum could overflow int32."""
+        unit = self.targets_in(fmt)[0].unit
+        bits = unit.a_format.bits + unit.b_format.bits - 2
+        longest = min(self.max_k, int(INT32.largest) >> bits) if unit.d_format.is_integer else self.max_k
+        return [k for k in LENGTHS if k <= longest]
+
+    def remarks(self) -> list[str]:
+        shortened = [
+            f"{fmt} stops at K = {k:,}, since a longer sum could overflow int32."
+            for fmt in self.fmts
+            if any((k := self._lengths(fmt)[-1]) < length <= self.max_k for length in LENGTHS)
+        ]
+        return shortened + [
+            f"{arch} is promoted every {length} k, a whole number of its instructions."
+            for arch, _, unit in self.targets
+            for place in self.accumulate
+            if (length := self._promotion(unit, place)) not in (None, self.promote_every)
+        ]
 
     def points(self) -> list[tuple[str, int, int]]:
         return [
-            (fmt, *point) for fmt in self.fmts for point in product(self._word_counts(fmt), self._lengths)
+            (fmt, *point)
+            for fmt in self.fmts
+            for point in product(self._word_counts(fmt), self._lengths(fmt))
         ]
 
     def cost(self, point: tuple[str, int, int]) -> float:
@@ -117,7 +153,8 @@ class Multiword(Study[tuple[str, int, int]]):
         a, b = paper_matrices(words, k) if self.paper else wide_range_matrices(random.random, k)
         products = [
             (target, place, self._product(a, b, target.unit, words, place))
-            for target, place in product(self.targets_in(fmt), self.accumulate)
+            for target in self.targets_in(fmt)
+            for place in self._places(target.unit)
         ]
         plain = baseline(fmt)
         products.append((plain, "", mxemu.mfma(a, b, None, "fp32", plain.unit, threads=1)))
@@ -135,7 +172,7 @@ class Multiword(Study[tuple[str, int, int]]):
             words=words,
             order=self.order,
             accumulate=place,
-            promote_every=self.promote_every or None if place == "outside" else None,
+            promote_every=self._promotion(unit, place),
             weights="operand" if self.paper else "sum",
             rounding=self.rounding,
             threads=1,
@@ -144,16 +181,17 @@ class Multiword(Study[tuple[str, int, int]]):
     def panels(self, rows: list[Row]) -> list[list[Panel]]:
         promoted = f",\npromoted every {self.promote_every}" if self.promote_every else ""
         legend = {"inside": "sum inside the unit", "outside": f"sum outside{promoted}"}
+        exact = {fmt for _, fmt, unit in self.targets if unit.d_format.is_integer}
         return [
             [
                 Panel(
-                    f"{words} word{'s' * (words > 1)} of {fmt}",
+                    f"{words} word{'s' * (words > 1)} of {fmt}{', exact products' * (fmt in exact)}",
                     where(rows, fmt=fmt, words=words),
                     x="k",
                     y="error",
                     x_label="length K",
                     y_label="normwise error",
-                    variant=lambda row: legend.get(row["accumulate"], ""),
+                    variant=lambda row: "" if row["fmt"] in exact else legend.get(row["accumulate"], ""),
                 )
                 for words in self._word_counts(fmt)
             ]
@@ -161,7 +199,7 @@ class Multiword(Study[tuple[str, int, int]]):
         ]
 
     def summary(self, rows: list[Row]) -> tuple[str, list[Row]]:
-        k = self._lengths[-1]
+        k = min(self._lengths(fmt)[-1] for fmt in self.fmts)
         last = [
             row for fmt in self.fmts for row in where(rows, fmt=fmt, words=max(self._word_counts(fmt)), k=k)
         ]

@@ -82,6 +82,10 @@ class Perplexity(Study[Target]):
     text: str
     tokens: int = 512
 
+    @classmethod
+    def objection(cls, unit: mxemu.Unit) -> str | None:
+        return "dense operands" if unit.sparsity else None
+
     def __post_init__(self) -> None:
         for fmt in self.fmts:
             if fmt not in DTYPES and not is_quantised(fmt):

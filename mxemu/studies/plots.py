@@ -1,9 +1,9 @@
-"""Draws a grid of panels. An architecture has the same colour and marker in every figure."""
+"""Draws a grid of panels, as PNG, PDF and SVG."""
 
 import io
 import math
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -16,108 +16,186 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from mxemu.formats import Array
+from mxemu.studies.looks import Look, legend_name, looks_of
 from mxemu.studies.report import printable
 from mxemu.studies.study import Panel
-from mxemu.studies.targets import BASELINE
-from mxemu.units.architectures import ARCHITECTURES
 
-
-class Look(NamedTuple):
-    colour: str
-    marker: str
-
-
-# AMD in warm colours and NVIDIA in cool ones.
-LOOKS = {
-    "cdna1": Look("#e8b000", "v"),
-    "cdna2": Look("#f07818", "^"),
-    "cdna3": Look("#c81e32", "o"),
-    "cdna4": Look("#ee82c3", "<"),
-    "rdna3": Look("#a0522d", "d"),
-    "rdna4": Look("#7a1030", "H"),
-    "volta": Look("#8fc43c", "P"),
-    "turing": Look("#6b7a28", "p"),
-    "ampere": Look("#14854b", "D"),
-    "ada": Look("#3cc3d7", "X"),
-    "hopper": Look("#1e5ac8", "s"),
-    "blackwell": Look("#8246b4", "h"),
-    "rtx-blackwell": Look("#28285f", ">"),
-    BASELINE: Look("#000000", "*"),
-}
-_UNIT_FILE_LOOKS = [Look("#7f7f7f", "d"), Look("#8c564b", "H"), Look("#b9a98c", "8"), Look("#46646e", "o")]
 _DASHES = ("-", "--", ":", "-.")
-_STYLE = {"font.size": 10, "axes.titlesize": 10.5, "axes.grid": True, "grid.color": "#e6e6e6"}
+_STYLE = {
+    "font.size": 10,
+    "axes.titlesize": 10.5,
+    "axes.grid": True,
+    "grid.color": "#e6e6e6",
+    # Journals refuse the default Type 3 fonts.
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "mxemu",
+}
+# With no dates, so that the same results give the same bytes.
+_METADATA = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 _PANEL_INCHES = (3.9, 2.7)
-_MARKERS_PER_CURVE = 2
-_NOTE = "Curves that coincide take turns on top. Log axes leave out zeros, and signed ones are linear near 0."
+_MARKER_GAP_INCHES = 0.11
+_LANE_INCHES = 0.1
+_NOTE = (
+    "Markers are measured points. Curves that coincide take turns, or are rings.\n"
+    "Log axes leave out zeros, and signed ones are linear near 0."
+)
 
 
-def as_png(title: str, grid: list[list[Panel]]) -> bytes:
-    stream = io.BytesIO()
+class _Curve(NamedTuple):
+    look: Look
+    dash: str
+    points: Array
+    """Rows of x and y."""
+    drawn: Array
+    """Which points the y axis has a place for."""
+
+    @property
+    def lost(self) -> Array:
+        """The x of each point that has no finite value."""
+        return self.points[~np.isfinite(self.points[:, 1]), 0]
+
+
+def rendered(title: str, grid: list[list[Panel]]) -> dict[str, bytes]:
+    """The figure's file, by its suffix."""
+    files = {}
     # The default style, so that no matplotlibrc changes the bytes.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(title, grid).savefig(stream, format="png", dpi=110, metadata={"Software": None})
-    return stream.getvalue()
+        figure = draw(title, grid)
+        for suffix, metadata in _METADATA.items():
+            figure.savefig(stream := io.BytesIO(), format=suffix, dpi=110, metadata=metadata)
+            figure.set_layout_engine("none")
+            files[suffix] = stream.getvalue()
+    return files
 
 
 def draw(title: str, grid: list[list[Panel]]) -> Figure:
     panels = [panel for row in grid for panel in row]
-    archs = dict.fromkeys(row["arch"] for panel in panels for row in panel.rows)
-    spare = cycle(_UNIT_FILE_LOOKS)
-    looks = {arch: look for arch, look in LOOKS.items() if arch in archs}
-    looks |= {arch: next(spare) for arch in archs if arch not in LOOKS}
+    looks = looks_of(dict.fromkeys(row["arch"] for panel in panels for row in panel.rows))
     variants = dict.fromkeys(panel.variant(row) for panel in panels for row in panel.rows)
     dashes = dict(zip(filter(None, variants), cycle(_DASHES)))
+    legend = _legend_entries(looks, dashes)
 
+    curves = [[_curves(panel, looks, dashes) for panel in row] for row in grid]
+    lanes = [max(sum(bool(curve.lost.size) for curve in own) for own in row) for row in curves]
+    heights = [_PANEL_INCHES[1] + _LANE_INCHES * count for count in lanes]
     across = max(map(len, grid))
-    size = (max(_PANEL_INCHES[0] * across, 5.5) + 2.3, max(_PANEL_INCHES[1] * len(grid), 3.6) + 0.7)
+    legend_height = 0.23 * sum(name.count("\n") + 1 for name in legend)
+    size = (max(_PANEL_INCHES[0] * across, 5.5) + 2.6, max(sum(heights), 3.6, legend_height) + 0.9)
     figure = Figure(size, layout="constrained")
+    cells = figure.add_gridspec(len(grid), across, height_ratios=heights)
     for down, row in enumerate(grid):
-        first: dict[str, Axes] = {}
-        for index, panel in enumerate(row):
-            # Neighbours that plot the same quantity share its axis.
-            place = (len(grid), across, down * across + index + 1)
-            axes = figure.add_subplot(*place, sharey=first.get(panel.y_label))
-            first.setdefault(panel.y_label, axes)
-            values = [r[other.y] for other in row if other.y_label == panel.y_label for r in other.rows]
+        # Neighbours that plot the same quantity share its axis.
+        sharing: dict[str, dict[Axes, list[_Curve]]] = defaultdict(dict)
+        for index, (panel, own) in enumerate(zip(row, curves[down], strict=True)):
+            axes = figure.add_subplot(cells[down, index], sharey=next(iter(sharing[panel.y_label]), None))
+            axes.set_title(printable(panel.title), parse_math=False)
+            axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
             if panel.x_scale == "names":
                 _draw_by_name(axes, panel, looks)
                 continue
+            values = [r[other.y] for other in row if other.y_label == panel.y_label for r in other.rows]
             _set_scales(axes, panel, np.array(values, float))
-            _draw_panel(axes, panel, looks, dashes)
-    figure.suptitle(title, fontsize=14)
+            _draw_lines(axes, own)
+            sharing[panel.y_label][axes] = own
+        for label, lost_label in {panel.y_label: panel.lost_label for panel in row}.items():
+            _draw_lost(sharing[label], lost_label)
+            for axes, own in sharing[label].items():
+                _draw_markers(axes, own)
+    figure.suptitle(title, fontsize=14, wrap=True)
     if any(panel.x_scale != "names" for panel in panels):
         figure.supxlabel(_NOTE, fontsize=9, color="#555555")
-    _add_legend(figure, looks, dashes)
+    place: dict[str, Any] = {"loc": "outside right center", "frameon": False, "handlelength": 2.6}
+    for text in figure.legend(legend.values(), legend.keys(), **place).get_texts():
+        text.set_parse_math(False)
     return figure
 
 
-def _draw_panel(axes: Axes, panel: Panel, looks: dict[str, Look], dashes: dict[str, Any]) -> None:
-    curves = _curves(panel, list(looks))
+def _curves(panel: Panel, looks: dict[str, Look], dashes: dict[str, str]) -> list[_Curve]:
+    if panel.x_scale == "names":
+        return []
+    samples: dict[tuple[str, str], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in sorted(panel.rows, key=lambda row: (list(looks).index(row["arch"]), row[panel.x])):
+        samples[row["arch"], panel.variant(row)][row[panel.x]].append(row[panel.y])
+    curves = []
+    for (arch, variant), by_x in samples.items():
+        points = np.array([(x, np.median(ys)) for x, ys in by_x.items()], float)
+        drawn = np.isfinite(points[:, 1]) & ((points[:, 1] > 0) | (panel.y_scale != "log"))
+        curves.append(_Curve(looks[arch], dashes.get(variant, "-"), points, drawn))
+    return curves
+
+
+def _draw_lines(axes: Axes, curves: list[_Curve]) -> None:
     segments = []
-    for rank, ((arch, variant), (x, y)) in enumerate(curves.items()):
-        (colour, marker), dash = looks[arch], dashes.get(variant, "-")
-        drawn = np.isfinite(y) & ((y > 0) | (axes.get_yscale() != "log"))
-        joined = np.pad(drawn[:-1] & drawn[1:], 1)
-        lone = drawn & ~joined[:-1] & ~joined[1:]
-        points = np.column_stack([x, y])
-        for end in np.flatnonzero(joined).tolist():
+    for rank, (look, dash, points, drawn) in enumerate(curves):
+        for end in (np.flatnonzero(drawn[:-1] & drawn[1:]) + 1).tolist():
             # The stack of curves flips and rotates along x, so that those that coincide take turns on top.
             height = (-1) ** end * ((rank + end - end % 2) % len(curves))
-            segments.append((height, points[end - 1 : end + 1], colour, dash))
+            segments.append((height, points[end - 1 : end + 1], look.colour, dash))
         axes.update_datalim(points[drawn])
-        marks: dict[str, Any] = {"color": colour, "marker": marker, "linestyle": "", "zorder": 3}
-        places = _marker_places(axes, x, np.where(drawn & ~lone, y, np.nan), rank, len(curves))
-        axes.plot(*places, markersize=6, markerfacecolor=colour if dash == "-" else "white", **marks)
-        # A point that no line reaches has no place to shift its marker to, so these nest.
-        axes.plot(*points[lone].T, markersize=15 - 11 * rank / len(curves), markerfacecolor="none", **marks)
+        axes.update_datalim(np.column_stack([points[:, 0]] * 2), updatey=False)
     if segments:
         _, ends, colours, styles = zip(*sorted(segments, key=lambda segment: segment[0]), strict=True)
-        lines = LineCollection(ends, colors=colours, linestyles=list(styles), linewidths=1.8, zorder=2)
+        lines = LineCollection(ends, colors=colours, linestyles=list(styles), linewidths=1.6, zorder=2)
         axes.add_collection(lines, autolim=False)
-    axes.set_title(printable(panel.title), parse_math=False)
-    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.autoscale_view()
+
+
+def _draw_markers(axes: Axes, curves: list[_Curve]) -> None:
+    """Every measured point gets a marker, but of those that would cover each other only one does."""
+    to_fractions = axes.transScale + axes.transLimits
+    at_x = defaultdict(list)
+    for rank, curve in enumerate(curves):
+        for point in curve.points[curve.drawn]:
+            at_x[point[0]].append((rank, point))
+    marked: dict[int, list[Array]] = defaultdict(list)
+    taken = np.empty((0, 2))
+    for x in sorted(at_x):
+        for rank, point in sorted(at_x[x], key=lambda entry: len(marked[entry[0]])):
+            place = to_fractions.transform(point) * _PANEL_INCHES
+            if (np.linalg.norm(taken - place, axis=1) >= _MARKER_GAP_INCHES).all():
+                marked[rank].append(point)
+                taken = np.vstack([taken, place])
+
+    rings: Counter[float] = Counter()
+    for rank, curve in enumerate(curves):
+        if marked[rank]:
+            _mark(axes, curve, np.array(marked[rank]))
+        elif curve.drawn.any():
+            # With more curves than points, one that had no turn is a ring around another's marker.
+            point = min(curve.points[curve.drawn], key=lambda point: rings[point[0]])
+            rings[point[0]] += 1
+            ring = {"marker": "o", "markersize": 6.5 + 4.5 * rings[point[0]], "markeredgewidth": 1.8}
+            _mark(axes, curve, point[None], markerfacecolor="none", **ring)
+
+
+def _draw_lost(sharing: dict[Axes, list[_Curve]], label: str) -> None:
+    """Points with no finite value go in a band above the scale, where each curve has a lane."""
+    losing = {axes: [curve for curve in curves if curve.lost.size] for axes, curves in sharing.items()}
+    if not (lanes := max(map(len, losing.values()), default=0)):
+        return
+    scale = _PANEL_INCHES[1] / (_PANEL_INCHES[1] + 1.3 * _LANE_INCHES * (lanes + 3))
+    first = next(iter(sharing))
+    (bottom, top), to_linear = first.get_ylim(), first.yaxis.get_transform()
+    first.set_yticks([tick for tick in first.get_yticks() if bottom <= tick <= top])
+    first.yaxis.set_minor_locator(NullLocator())
+    low, high = to_linear.transform([bottom, top])
+    first.set_ylim(bottom, to_linear.inverted().transform([low + (high - low) / scale])[0])
+
+    heights = np.linspace(1, scale, lanes + 4)
+    for axes, curves in losing.items():
+        axes.fill_between([0, 1], scale, 1, transform=axes.transAxes, color="#ededed", zorder=1.6)
+        axes.text(0.02, heights[1:3].mean(), label, transform=axes.transAxes, va="center", fontsize=9)
+        for curve, height in zip(curves, heights[3:], strict=False):
+            places = np.column_stack([curve.lost, np.full(curve.lost.size, height)])
+            _mark(axes, curve, places, transform=axes.get_xaxis_transform(), markersize=5)
+
+
+def _mark(axes: Axes, curve: _Curve, points: Array, **changes: Any) -> None:
+    colour, marker = curve.look
+    style: dict[str, Any] = {"markersize": 5.5, "markerfacecolor": colour if curve.dash == "-" else "white"}
+    style |= {"zorder": 3, "marker": marker, "markeredgewidth": 1.2, **changes}
+    axes.add_artist(Line2D(points[:, 0], points[:, 1], color=colour, linestyle="", **style))
 
 
 def _draw_by_name(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
@@ -134,18 +212,8 @@ def _draw_by_name(axes: Axes, panel: Panel, looks: dict[str, Look]) -> None:
         )
         axes.bar_label(bars, [f"{row[panel.y]:.3g}" for row in rows], padding=2, rotation=90, fontsize=8)
     axes.set_xticks(range(len(names)), names)
-    axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label, axisbelow=True, ymargin=0.15)
+    axes.set(axisbelow=True, ymargin=0.15)
     axes.grid(False, axis="x")
-
-
-def _curves(panel: Panel, archs: list[str]) -> dict[tuple[str, str], tuple[Array, Array]]:
-    samples: dict[tuple[str, str], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for row in sorted(panel.rows, key=lambda row: (archs.index(row["arch"]), row[panel.x])):
-        samples[row["arch"], panel.variant(row)][row[panel.x]].append(row[panel.y])
-    return {
-        key: (np.array(list(by_x), float), np.array([np.median(ys) for ys in by_x.values()]))
-        for key, by_x in samples.items()
-    }
 
 
 def _set_scales(axes: Axes, panel: Panel, values: Array) -> None:
@@ -173,32 +241,8 @@ def _set_scales(axes: Axes, panel: Panel, values: Array) -> None:
     axes.yaxis.set_minor_locator(NullLocator())
 
 
-def _marker_places(axes: Axes, x: Array, y: Array, rank: int, curves: int) -> tuple[Array, Array]:
-    """Places that the panel's other curves leave free: measured points, if there are enough to share."""
-    drawn = np.flatnonzero(np.isfinite(y))
-    if not len(drawn) or len(drawn) >= 2 * curves:
-        own = drawn[rank::curves]
-        return x[own], y[own]
-    to_x, to_y = axes.xaxis.get_transform(), axes.yaxis.get_transform()
-    along = to_x.transform(x)
-    fractions = (np.arange(_MARKERS_PER_CURVE) + (rank + 0.5) / curves) / _MARKERS_PER_CURVE
-    places = along[drawn[0]] + fractions * np.ptp(along[drawn])
-    heights = np.interp(places, along, to_y.transform(y))
-    return to_x.inverted().transform(places), to_y.inverted().transform(heights)
-
-
-def _add_legend(figure: Figure, looks: dict[str, Look], dashes: dict[str, Any]) -> None:
-    entries = [(_legend_name(arch), Line2D([], [], color=c, marker=m)) for arch, (c, m) in looks.items()]
+def _legend_entries(looks: dict[str, Look], dashes: dict[str, Any]) -> dict[str, Line2D]:
+    entries = {legend_name(arch): Line2D([], [], color=c, marker=m) for arch, (c, m) in looks.items()}
     if len(dashes) > 1:
-        entries += [(name, Line2D([], [], color="#666666", linestyle=dash)) for name, dash in dashes.items()]
-    names, lines = zip(*entries, strict=True)
-    legend = figure.legend(lines, names, loc="outside right center", frameon=False, handlelength=2.6)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-
-
-def _legend_name(arch: str) -> str:
-    if arch in ARCHITECTURES:
-        return f"{arch} ({ARCHITECTURES[arch].products[0]})"
-    name = printable(arch)
-    return name if len(name) <= 24 else f"...{name[-21:]}"
+        entries |= {name: Line2D([], [], color="#666666", linestyle=dash) for name, dash in dashes.items()}
+    return entries

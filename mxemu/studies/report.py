@@ -56,7 +56,7 @@ def as_html(study: Study[Any], rows: list[Row], figure: bytes) -> str:
         if name != "targets"
     ]
     units = [{"arch": arch, "fmt": fmt, "unit": str(unit)} for arch, fmt, unit in study.targets]
-    title = html.escape(study.title)
+    title = html.escape(study.heading)
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -77,6 +77,7 @@ def as_html(study: Study[Any], rows: list[Row], figure: bytes) -> str:
 {_table(settings)}
 <h2>Units</h2>
 {_table(units)}
+{"".join(f"<p>{html.escape(printable(remark))}</p>" for remark in study.remarks())}
 <h2>Results</h2>
 <details><summary>All {len(rows)} rows</summary>
 {_table(rows)}

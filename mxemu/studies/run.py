@@ -9,7 +9,7 @@ import numpy as np
 import mxemu
 from mxemu.errors import import_extra
 from mxemu.files import PathLike, locked
-from mxemu.studies.folder import FIGURE, REPORT, RESULTS, Folder
+from mxemu.studies.folder import FIGURES, REPORT, RESULTS, Folder
 from mxemu.studies.report import as_csv, as_html
 from mxemu.studies.study import Row, Study
 from mxemu.tasks import open_executor, run_tasks
@@ -32,7 +32,7 @@ def run_study(
     progress: Callable[[float, float], None] = lambda done, total: None,
 ) -> Outcome:
     import_extra("matplotlib", "plot")
-    from mxemu.studies.plots import as_png
+    from mxemu.studies.plots import rendered
 
     software = {"mxemu": mxemu.__version__, "numpy": np.__version__}
     with locked(path):
@@ -53,8 +53,9 @@ def run_study(
                 progress(done := done + costs[index], total)
 
         rows = [row for index in sorted(results) for row in results[index]]
-        figure = as_png(study.title, study.panels(rows))
-        folder.finish({RESULTS: as_csv(rows), FIGURE: figure, REPORT: as_html(study, rows, figure)})
+        figures = rendered(study.heading, study.panels(rows))
+        files = {FIGURES[suffix]: content for suffix, content in figures.items()}
+        folder.finish({RESULTS: as_csv(rows), **files, REPORT: as_html(study, rows, figures["png"])})
     return Outcome(rows, len(points), len(points) - len(waiting))
 
 

@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from itertools import product
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 import mxemu
 from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.studies.study import Panel, Row, Study, labels, log_steps, where, with_baseline
+from mxemu.studies.study import Panel, Row, Study, labels, log_steps, where, with_baseline, within_range
 from mxemu.studies.targets import baseline
 
 
@@ -28,9 +29,9 @@ def blocked_lu(matrix: Array, unit: mxemu.Unit, block: int) -> tuple[Array, Arra
             lu[j + 1 : end, end:] -= np.outer(lu[j + 1 : end, j], lu[j, end:])
         if not np.isfinite(lu).all():
             break
-        lu[end:, end:] = mxemu.mfma(
-            -lu[end:, start:end], lu[start:end, end:], lu[end:, end:], None, unit, threads=1
-        )
+        left, right = -lu[end:, start:end], lu[start:end, end:]
+        operands = within_range(left, unit.a_format), within_range(right, unit.b_format)
+        lu[end:, end:] = mxemu.mfma(*operands, lu[end:, end:], None, unit, threads=1)
     return lu, order
 
 
@@ -70,8 +71,9 @@ class Solver(Study[tuple[int, int]]):
         "blocked LU with partial pivoting. Panels are computed in fp32, and trailing updates on the matrix "
         "unit. The solution is then refined in fp64 until its backward error, norm(b - Ax) / (norm(A) "
         "norm(x) + norm(b)) in the infinity norm, is at most sqrt(size) 2^-53, or the limit on iterations is "
-        "reached. 'first_error' is the backward error before refinement. The figure shows the median of the "
-        "trials."
+        "reached. 'first_error' is the backward error before refinement. Where 'converged' is 0, "
+        "'iterations' is only the limit. The figure shows the median of the trials, or no convergence if any "
+        "of them failed."
     )
 
     size: int = 256
@@ -108,16 +110,17 @@ class Solver(Study[tuple[int, int]]):
         return rows
 
     def panels(self, rows: list[Row]) -> list[list[Panel]]:
-        measures = [
-            ("iterations", f"iterations (at most {self.max_iterations})", "linear"),
-            ("backward_error", "final backward error", "log"),
-        ]
+        def panel(fmt: str, y: str, label: str, **options: Any) -> Panel:
+            return Panel(fmt, with_baseline(shown, fmt), "condition", y, "condition number", label, **options)
+
+        shown = [row if row["converged"] else row | {"iterations": math.nan} for row in rows]
+        failure = f"not converged after {self.max_iterations}"
         return [
             [
-                Panel(fmt, with_baseline(rows, fmt), "condition", y, "condition number", label, y_scale=scale)
+                panel(fmt, "iterations", "iterations", y_scale="linear", lost_label=failure)
                 for fmt in self.fmts
-            ]
-            for y, label, scale in measures
+            ],
+            [panel(fmt, "backward_error", "final backward error") for fmt in self.fmts],
         ]
 
     def summary(self, rows: list[Row]) -> tuple[str, list[Row]]:

@@ -7,7 +7,17 @@ import numpy as np
 
 import mxemu
 from mxemu.formats import Array
-from mxemu.studies.study import Panel, Row, Study, columns, labels, log_steps, where, with_baseline
+from mxemu.studies.study import (
+    Panel,
+    Row,
+    Study,
+    columns,
+    labels,
+    log_steps,
+    where,
+    with_baseline,
+    within_range,
+)
 from mxemu.studies.targets import BASELINE, Target, baseline
 
 # Near 1/5 and 1/9. They sum to 1 and are exact even in bf16, so only arithmetic changes the grid's sum.
@@ -27,7 +37,7 @@ def band_matrices(weights: Array, size: int) -> Array:
 def unit_step(grid: Array, bands: Array, unit: mxemu.Unit) -> Array:
     """One iteration as one product. The bands shift the rows, and three copies of the grid the columns."""
     copies = np.vstack([np.roll(grid, -shift, axis=1) for shift in _SHIFTS])
-    return np.asarray(mxemu.mfma(bands, copies, None, None, unit, threads=1))
+    return np.asarray(mxemu.mfma(bands, within_range(copies, unit.b_format), None, None, unit, threads=1))
 
 
 def plain_step(grid: Array, weights: Array) -> Array:
@@ -59,6 +69,8 @@ class Stencil(Study[tuple[str, Target]]):
         "change in the sum of the grid, which exact arithmetic conserves. IEEE fp32 is a plain loop over "
         "neighbours."
     )
+
+    sections = ("stencil",)
 
     stencils: tuple[str, ...] = tuple(STENCILS)
     size: int = 64

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+import mxemu
+from mxemu.formats import BF16, FP16, Array, Format
 from mxemu.studies.targets import BASELINE, Target
 
 Point = TypeVar("Point")
@@ -31,6 +33,8 @@ class Panel:
     """linear, log, or symlog for values of both signs."""
     variant: Callable[[Row], str] = lambda row: ""
     """Names the kind of a row's curve. Kinds are told apart by dashes."""
+    lost_label: str = "Inf or NaN"
+    """Names the band above the scale, which holds the points whose `y` is not finite."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,8 @@ class Study(ABC, Generic[Point]):
     default_fmts: ClassVar[tuple[str, ...]] = ("tf32", "bf16", "fp16")
     default_workers: ClassVar[int | None] = None
     """Points to measure at once on one machine, if not one per CPU."""
+    sections: ClassVar[tuple[str, ...]] = ()
+    """The columns of the summary that a terminal shows as headings, so that the rest fit its width."""
 
     targets: tuple[Target, ...]
     seed: int = 0
@@ -64,6 +70,25 @@ class Study(ABC, Generic[Point]):
     @abstractmethod
     def summary(self, rows: list[Row]) -> tuple[str, list[Row]]:
         """A caption, and a table short enough for a terminal."""
+
+    @classmethod
+    def objection(cls, unit: mxemu.Unit) -> str | None:
+        """What the study needs that the unit does not give, if anything."""
+        if unit.sparsity:
+            return "dense operands"
+        if unit.scaling:
+            return "a unit with no block scales"
+        return "floating-point operands" if unit.d_format.is_integer else None
+
+    def remarks(self) -> list[str]:
+        """Where the study departs from its settings for some unit."""
+        return []
+
+    @property
+    def heading(self) -> str:
+        """The title, and the accumulator if all units have the same narrow one."""
+        first, *others = {target.unit.d_format for target in self.targets}
+        return f"{self.title} ({first} accumulators)" if first in (FP16, BF16) and not others else self.title
 
     def cost(self, point: Point) -> float:
         """A point's share of the progress bar."""
@@ -86,6 +111,16 @@ class Study(ABC, Generic[Point]):
 def labels(target: Target) -> Row:
     instruction = "" if target.arch == BASELINE else target.unit.instruction
     return {"arch": target.arch, "fmt": target.fmt, "instruction": instruction}
+
+
+def promotion_length(unit: mxemu.Unit, wanted: int) -> int:
+    """A unit file may have any K, so it is promoted at the next whole instruction."""
+    return wanted + -wanted % unit.shape.k if unit.custom else wanted
+
+
+def within_range(x: Array, fmt: Format) -> Array:
+    """An operand that may have diverged: a format with no Inf saturates, where a product would refuse it."""
+    return x if fmt.inf_word else np.asarray(mxemu.cast(x, fmt, saturate=True))
 
 
 def where(rows: Iterable[Row], **wanted: object) -> list[Row]:

@@ -1,11 +1,12 @@
 """Which units a study runs on: every given architecture with every given format that it has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mxemu.errors import InputError
-from mxemu.formats import format_named
+from mxemu.formats import Format, format_named
 from mxemu.ops.quantize import SCHEMES, scheme_name
+from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import chip_or_unit, unit
 from mxemu.units.record import Unit
 
@@ -32,30 +33,53 @@ def choose_targets(
     default_archs: Sequence[str],
     default_fmts: Sequence[str],
     *,
+    acc: str | None = None,
     schemes: bool = False,
+    objection: Callable[[Unit], str | None] = lambda unit: None,
 ) -> tuple[list[Target], list[str]]:
-    """The targets, and why any GPU or pair that the user named is left out. Each format must find some GPU.
+    """The targets, and what is left out. Each format that the user named must find some GPU.
 
-    With `schemes`, a format may also be one with block scales, such as mxfp4.
+    With `schemes`, a format may also be one with block scales, such as mxfp4. `objection` says what the
+    study needs that a unit does not give.
     """
+
+    def search(chips: dict[str, str | Unit], fmt: str) -> tuple[list[Target], dict[str, str]]:
+        found, reasons = [], {}
+        for name, chip in chips.items():
+            try:
+                chosen = _unit_for(chip, fmt, instruction, acc, schemes)
+            except InputError as error:
+                reasons[name] = str(error)
+                if isinstance(chip, Unit) and fmt not in (_own_format(chip), *SCHEMES):
+                    reasons[name] = f"{name} is for {chip.formats_label}, not {fmt}"
+                continue
+            if need := objection(chosen):
+                reasons[name] = f"this study needs {need}, unlike {chosen}"
+            else:
+                found.append(Target(name, fmt, chosen))
+        return found, reasons
+
     chips = dict(map(_labelled, archs or default_archs))
     asked = list(dict.fromkeys(map(format_label, fmts)))
     own = [_own_format(chip) for chip in chips.values() if isinstance(chip, Unit)]
-    targets, missing = [], {}
-    for fmt in asked or dict.fromkeys(own or default_fmts):
-        for name, chip in chips.items():
-            try:
-                targets.append(Target(name, fmt, _unit_for(chip, fmt, instruction, schemes)))
-            except InputError as error:
-                missing[name, fmt] = str(error)
+    results = {fmt: search(chips, fmt) for fmt in asked or dict.fromkeys(own or default_fmts)}
+    targets = [target for found, _ in results.values() for target in found]
 
-    used_fmts = {target.fmt for target in targets}
-    for (_, fmt), reason in missing.items():
-        if not targets or (asked and fmt not in used_fmts):
-            raise InputError(reason)
-    used_archs = {target.arch for target in targets}
-    named = [why for (name, _), why in missing.items() if archs and (asked or name not in used_archs)]
-    return targets, named
+    if unserved := [fmt for fmt, (found, _) in results.items() if not found and (asked or not targets)]:
+        every_chip: dict[str, str | Unit] = {name: name for name in ARCHITECTURES}
+        able = {fmt: [target.arch for target in search(every_chip, fmt)[0]] for fmt in unserved}
+        fmt = max(unserved, key=lambda fmt: len(able[fmt]))
+        hint = f". With these options, {fmt} runs on {', '.join(able[fmt])}" if able[fmt] else ""
+        raise InputError(next(iter(results[fmt][1].values())) + hint)
+
+    used, skipped, lacking = {target.arch for target in targets}, [], []
+    for fmt, (_, reasons) in results.items():
+        # A pair that the user asked for gets its reason, and the others are only named.
+        wanted = [name for name in reasons if archs and (asked or name not in used)]
+        skipped += [reasons[name] for name in wanted]
+        if others := [name for name in reasons if name not in wanted]:
+            lacking.append(f"{fmt} on {', '.join(others)}")
+    return targets, skipped + [f"no suitable unit for {'; '.join(lacking)}"] * bool(lacking)
 
 
 def _labelled(name: str) -> tuple[str, str | Unit]:
@@ -69,19 +93,21 @@ def format_label(name: str) -> str:
 
 
 def _own_format(given: Unit) -> str:
-    name = given.a_format.name
-    return {"e4m3": "fp8", "e5m2": "bf8"}.get(name.removesuffix("fnuz"), name)
+    def label(fmt: Format) -> str:
+        return {"e4m3": "fp8", "e5m2": "bf8"}.get(fmt.name.removesuffix("fnuz"), fmt.name)
+
+    return " x ".join(dict.fromkeys(map(label, (given.a_format, given.b_format))))
 
 
-def _unit_for(chip: str | Unit, fmt: str, instruction: str | None, schemes: bool) -> Unit:
+def _unit_for(chip: str | Unit, fmt: str, instruction: str | None, acc: str | None, schemes: bool) -> Unit:
     if scheme := SCHEMES.get(fmt):
         if not schemes:
             raise InputError(f"{fmt} has block scales, which only the llm study uses")
         try:
-            return scheme.unit_of(chip, instruction)
+            return unit(scheme.unit_of(chip, instruction), acc=acc)
         except InputError as error:
             raise InputError(f"no {fmt}: {error}") from error
-    chosen = unit(chip, fmt, instruction=instruction)
-    if chosen.scaling:
-        raise InputError(f"the studies use no block scales, which {chosen} needs")
-    return chosen
+    if isinstance(chip, Unit) and fmt == _own_format(chip):
+        return unit(chip, acc=acc, instruction=instruction)
+    a, _, b = fmt.partition(" x ")
+    return unit(chip, (a, b) if b else a, acc=acc, instruction=instruction)

@@ -25,7 +25,7 @@ def scheduler(cluster):
 def skip_drawing(request, monkeypatch):
     """Drawing takes most of a small study's time, so only a test that asks for `figures` gets them."""
     if "figures" not in request.fixturenames:
-        monkeypatch.setattr("mxemu.studies.plots.as_png", lambda title, grid: b"")
+        monkeypatch.setattr("mxemu.studies.plots.rendered", lambda title, grid: {"png": b""})
 
 
 @pytest.fixture

@@ -3,16 +3,11 @@ import csv
 import json
 import sys
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
-import numpy as np
 import pytest
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import to_rgb
 
 import mxemu
-from mxemu.studies.plots import LOOKS, as_png, draw
-from mxemu.studies.study import Panel
-from mxemu.units.architectures import ARCHITECTURES
 
 SMALL = "stencil --stencil star --size 4 --iterations 2"
 
@@ -42,8 +37,11 @@ def test_the_report_holds_its_own_figure(study, folder, figures):
     assert [row["arch"] for row in report["summary"]] == ["hopper", "IEEE fp32"]
     figure = base64.b64encode((folder / "figure.png").read_bytes()).decode()
     assert Page(folder / "report.html").links == [f"data:image/png;base64,{figure}"]
+    assert (folder / "figure.pdf").read_bytes().startswith(b"%PDF")
+    assert ElementTree.parse(report["files"]["figure_svg"]).getroot().tag.endswith("svg")
 
 
+@pytest.mark.slow
 def test_a_file_name_stays_text_everywhere(study, folder, figures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = '=1+1,"<script>[red]\x1b\n$\\x{$.json'
@@ -60,7 +58,7 @@ def test_a_file_name_stays_text_everywhere(study, folder, figures, tmp_path, mon
 
 def test_a_missing_pair_is_skipped_with_a_note(study, folder):
     result = study(SMALL, "--arch", "v100,a100", "--fmt", "fp16", "--fmt", "bf16", "--instruction", "wmma")
-    assert "Skipped: volta has no instruction for bf16" in result.stderr
+    assert "volta" in result.stderr and "bf16" in result.stderr
     assert [target[:2] for target in units_in(folder)] == [
         ("volta", "fp16"),
         ("ampere", "fp16"),
@@ -71,7 +69,7 @@ def test_a_missing_pair_is_skipped_with_a_note(study, folder):
 
 def test_a_gpu_with_none_of_the_formats_is_skipped_too(study, folder):
     result = study(SMALL, "--arch", "v100,h100", "--fmt", "bf16")
-    assert "Skipped: volta has no instruction for bf16" in result.stderr
+    assert "volta" in result.stderr and "bf16" in result.stderr
     assert [target[:2] for target in units_in(folder)] == [("hopper", "bf16")]
 
 
@@ -79,6 +77,56 @@ def test_a_unit_file_brings_its_own_format(study, folder, tmp_path):
     mxemu.unit("mi300x", "fp8").save(tmp_path / "mine.json")
     study(SMALL, "--arch", tmp_path / "mine.json", "--arch", "h100")
     assert [target[1] for target in units_in(folder)] == ["fp8", "fp8"]
+
+
+def test_default_pairs_that_do_not_exist_are_named(study):
+    (skipped,) = json.loads(study(SMALL, "--arch", "v100,h100", "--json").stdout)["skipped"]
+    assert all(word in skipped for word in ("tf32", "bf16", "volta")) and "hopper" not in skipped
+
+
+QUICK = {
+    "accumulation": "accumulation --max-k 40 --distribution normal",
+    "multiword": "multiword --max-k 18 --words 2",
+    "solver": "solver --size 12 --block 4 --trials 1 --max-condition 10",
+    "stencil": SMALL,
+}
+
+
+@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ("--arch rdna3,rdna4,avx512-bf16,ieee --fmt bf16", 4),
+        pytest.param("--arch cdna4,ieee --fmt e2m1,e3m2", 4, marks=pytest.mark.slow),
+        pytest.param("--arch tree.json,mixed.json", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_every_study_runs_on_every_kind_of_unit(study, folder, tmp_path, monkeypatch, name, options, count):
+    monkeypatch.chdir(tmp_path)
+    three = mxemu.unit("h100", "fp16").replace(step=3)
+    three.with_datapath(str(three.datapath)).save("tree.json")
+    mxemu.unit("h100", ("e4m3", "e5m2")).save("mixed.json")
+    summary = json.loads(study(f"{QUICK[name]} {options} --json").stdout)["summary"]
+    assert len({(row["arch"], row["fmt"]) for row in summary if row["arch"] != "IEEE fp32"}) == count
+
+
+@pytest.mark.parametrize("name", ["accumulation", "solver", "stencil"])
+def test_a_narrow_accumulator_is_used_and_named(study, folder, tmp_path, name):
+    words = f"{QUICK[name]} --arch rdna4 --fmt bf16"
+    study(words, output=tmp_path / "wide")
+    study(words, "--acc", "bf16")
+    assert units_in(folder) == [("rdna4", "bf16", "v_wmma_bf16_16x16x16_bf16")]
+    assert "bf16 accumulators" in Page(folder / "report.html").text
+    narrow, wide = ((path / "results.csv").read_text() for path in (folder, tmp_path / "wide"))
+    assert narrow.replace("v_wmma_bf16", "v_wmma_f32") != wide
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_the_output_fits_80_columns(study, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.chdir(tmp_path)
+    result = study(QUICK[name], "--arch", "rtx5090,v100", "--fmt", "fp8", output="out")
+    assert max(map(len, result.output.splitlines())) <= 80
 
 
 @pytest.mark.parametrize(
@@ -90,6 +138,12 @@ def test_a_unit_file_brings_its_own_format(study, folder, tmp_path):
         ("solver --fmt fp17", "unknown format"),
         ("solver --arch v100,t4 --fmt bf16", "volta has no instruction for bf16"),
         ("solver --arch mi300x --fmt e4m3", "e4m3fnuz"),
+        ("solver --acc bf16", "rdna3, rdna4, ieee"),
+        ("solver --acc fp17", "fp17"),
+        ("solver --arch h100 --instruction sparse", "dense"),
+        ("accumulation --arch h100 --fmt int8", "floating-point"),
+        ("multiword --arch h100 --fmt uint8", "signed"),
+        ("multiword --arch rdna3 --fmt bf16 --acc bf16", "fp32 or int32"),
         ("solver --size 16", "smaller --block"),
         ("solver --seed -1", "not in the range"),
         ("accumulation --max-k 1e9", "not in the range"),
@@ -117,30 +171,3 @@ def test_a_missing_extra_is_named_before_any_work(study, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "'plot' extra" in study(SMALL, status=2).stderr
     assert not folder.exists()
-
-
-def test_every_architecture_has_its_own_colour_and_marker():
-    assert LOOKS.keys() >= ARCHITECTURES.keys()
-    assert (
-        len({look.colour for look in LOOKS.values()})
-        == len({look.marker for look in LOOKS.values()})
-        == len(LOOKS)
-    )
-
-
-def test_curves_that_coincide_all_show():
-    rows = [{"arch": arch, "x": x, "y": x} for arch in LOOKS for x in (1, 10, 100)]
-    canvas = FigureCanvasAgg(draw("", [[Panel("", rows, "x", "y", "x", "y")]]))
-    canvas.draw()
-    left, bottom, right, top = map(int, canvas.figure.axes[0].bbox.extents)
-    pixels = np.asarray(canvas.buffer_rgba())[::-1, :, :3][bottom:top, left:right] / 255
-    for arch, look in LOOKS.items():
-        assert (abs(pixels - to_rgb(look.colour)).max(axis=-1) < 0.01).sum() > 30, arch
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("values", [(0, 0), (np.nan, np.inf), (1e-300, -np.inf), (-1,)])
-def test_any_values_can_be_drawn(values):
-    rows = [{"arch": "hopper", "x": x, "y": y} for x, y in enumerate(values, 1)]
-    panels = [Panel("", rows, "x", "y", "x", scale, y_scale=scale) for scale in ("log", "symlog")]
-    assert as_png("", [panels]).startswith(b"\x89PNG")

@@ -85,6 +85,7 @@ def test_a_unit_file_is_read_at_once(tmp_path):
         ("fp16", "h100", "fp16"),
     ],
 )
+@pytest.mark.slow
 def test_worker_processes_give_the_same_bits(cluster, fmt, arch, acc):
     a, b, unit = values(0, (2, 9, 50), fmt), values(1, (50, 7), "fp64"), mxemu.unit(arch, fmt, acc=acc)
     lazy = mxemu.mfma(da.from_array(a, chunks=(1, 4, 20)), da.from_array(b, chunks=4), 0.25, None, unit)

@@ -13,7 +13,8 @@ import scipy.ndimage
 import mxemu
 from mxemu.studies import solver, stencil
 from mxemu.studies.accumulation import DISTRIBUTIONS
-from mxemu.studies.targets import BASELINE, baseline
+from mxemu.studies.multiword import LENGTHS, Multiword
+from mxemu.studies.targets import BASELINE, baseline, choose_targets
 from tools.check_paper_table import disagreeing, paired_errors, reason_for
 
 
@@ -28,7 +29,7 @@ def test_accumulation_in_fp32_is_a_plain_sum_measured_against_the_exact_one(stud
     assert cell("bias", arch=BASELINE, k=100) == pytest.approx(np.mean(errors), rel=1e-12, abs=0)
 
 
-def test_truncation_gives_nvidia_a_linear_bias_and_only_cdna3_is_asymmetric(study, cell):
+def test_truncation_gives_nvidia_a_linear_bias_and_flooring_makes_cdna3_asymmetric(study, cell):
     study("accumulation --arch v100,mi100,mi300x --fmt fp16 --distribution positive --max-k 10000")
     # Volta cuts each product at the last place of the running sum, and so loses half that place on average.
     last_places = 2.0 ** (np.floor(np.log2(np.arange(1, 10001) / 4)) - 23)
@@ -46,6 +47,17 @@ def test_cdna3_errs_downward_at_the_predicted_rate(study, cell):
     assert cell("bias", arch="cdna3", k=100_000) == pytest.approx(-losses.sum() / 25_000, rel=0.25)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [10**6, 10**7])
+def test_cdna3s_bias_on_positive_data_grows_in_proportion_to_k(k):
+    a, b = np.random.default_rng(0).random((2, 4, k), np.float32).astype(np.float16)
+    exact = np.einsum("ik,jk->ij", a, b, dtype=np.float64)
+    errors = mxemu.mfma(a, b.T, None, "fp16", "mi300x") / exact - 1
+    # The chance part grows as the square root of K, and is about 5e-6 at 10^6 in each of the 16 outputs.
+    assert errors.mean() == pytest.approx(-1.05e-11 * k, rel=0.3)
+    assert k < 10**7 or errors.std() < abs(errors.mean()) / 4
+
+
 def test_promotion_stops_the_growth_of_hoppers_fp8_error(study, cell):
     study("accumulation --arch h100 --fmt fp8 --distribution positive --max-k 10000")
     # A piece of 128 sums to under 64, so each of its terms loses less than 2^(5 - 13), of a mean 1/4.
@@ -54,6 +66,7 @@ def test_promotion_stops_the_growth_of_hoppers_fp8_error(study, cell):
     assert cell("error", arch="hopper", chain="one chain", k=10000) > 0.1
 
 
+@pytest.mark.slow
 def test_multiword_reproduces_the_published_table(study, folder, paper_tables):
     study("multiword --paper --max-k 1274")
     pairs = paired_errors(folder / "results.csv", paper_tables / "multiword.csv")
@@ -81,6 +94,25 @@ def test_more_words_of_fp8_cannot_pass_hoppers_13_bits(study, cell):
     study("multiword --arch mi300x,h100 --fmt fp8 --words 6 --max-k 112")
     assert cell("error", arch="cdna3", accumulate="inside", k=112) < 2**-24
     assert 2**-18 < cell("error", arch="hopper", accumulate="inside", k=112) < 2**-13
+
+
+def test_integer_words_gain_seven_bits_each_on_any_gpu(study, cell):
+    study("multiword --arch rdna3,h100 --fmt int8 --words 1,2,3 --max-k 33")
+    errors = [cell("error", arch="hopper", words=words, k=33) for words in (1, 2, 3)]
+    assert errors == [cell("error", arch="rdna3", words=words, k=33) for words in (1, 2, 3)]
+    assert all(2**-4 < error * 2 ** (7 * words) < 4 for words, error in enumerate(errors, 1))
+
+
+def test_integer_words_stop_before_int32_could_overflow():
+    targets, _ = choose_targets(["h100"], ["int8"], None, (), ())
+    study = Multiword(targets=tuple(targets), max_k=10**6)
+    assert max(k for _, _, k in study.points()) == max(k for k in LENGTHS if k * 128**2 < 2**31)
+    assert len(study.remarks()) == 1
+
+
+def test_a_grid_that_outgrows_a_format_with_no_inf_saturates():
+    grid, bands = np.full((3, 3), 1e4, np.float32), stencil.band_matrices(np.eye(3), 3)
+    assert (stencil.unit_step(grid, bands, mxemu.unit("mi355x", "e2m1")) == 3 * 6).all()
 
 
 def test_blocked_lu_and_refinement_agree_with_lapack():

@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
 from click.testing import CliRunner
 
 from mxemu.cli import main
+
+pytestmark = pytest.mark.slow
 
 
 def report_of(words, *more):

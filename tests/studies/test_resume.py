@@ -43,6 +43,7 @@ def undisturbed(tmp_path_factory):
     return contents(folder)
 
 
+@pytest.mark.slow
 def test_threads_change_nothing(study, folder, figures, undisturbed):
     with threadpool_limits(2):
         study(SOLVER, "--workers", 3)
@@ -59,12 +60,14 @@ def test_threads_change_nothing(study, folder, figures, undisturbed):
     ],
     ids=lambda words: words.split()[0],
 )
+@pytest.mark.slow
 def test_a_cluster_changes_nothing(study, folder, tmp_path, scheduler, figures, words):
     study(words)
     study(words, "--scheduler", scheduler, output=tmp_path / "dask")
     assert contents(tmp_path / "dask") == contents(folder)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_nothing(folder, cluster, figures, undisturbed):
     with Client(cluster, set_as_default=False) as client:
         before = set(client.run(os.getpid).values())
@@ -79,6 +82,7 @@ def test_a_killed_worker_changes_nothing(folder, cluster, figures, undisturbed):
     assert contents(folder) == undisturbed
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(study, folder, figures, undisturbed):
     command = [sys.executable, "-m", "mxemu", "study", *SOLVER.split(), "--workers", "1", "-o", folder]
     with subprocess.Popen(command) as run:
@@ -100,7 +104,7 @@ def test_other_settings_are_refused_until_forced(study, folder):
     before = contents(folder)
     for words, reason in [
         (f"{TINY} --seed 1", "seed was 0, and is now 1"),
-        (f"{TINY} --arch a100", "other architectures"),
+        (f"{TINY} --arch a100", "--arch hopper --fmt fp16"),
         (SOLVER, "its study is 'stencil'"),
     ]:
         assert reason in study(words, status=2).stderr

@@ -107,11 +107,13 @@ def test_bad_settings_are_named(arguments, message):
         pass
 
 
+@pytest.mark.slow
 def test_a_cluster_takes_no_number_of_workers(cluster):
     with pytest.raises(InputError, match="not both"), open_executor(cluster.scheduler_address, workers=2):
         pass
 
 
+@pytest.mark.slow
 def test_a_cluster_runs_tasks_in_other_processes(cluster):
     with open_executor(cluster.scheduler_address) as executor:
         results = dict(run_tasks(lambda task: (task, os.getpid()), [(len, "ab"), (1, 2)], executor=executor))
@@ -119,11 +121,13 @@ def test_a_cluster_runs_tasks_in_other_processes(cluster):
     assert len(results) == 2
 
 
+@pytest.mark.slow
 def test_a_cluster_passes_on_a_tasks_error(cluster):
     with pytest.raises(InputError, match="unknown GPU"), open_executor(cluster.scheduler_address) as executor:
         list(run_tasks(mxemu.unit, ["voodoo"], executor=executor))
 
 
+@pytest.mark.slow
 def test_workers_with_another_version_are_refused(cluster, monkeypatch):
     monkeypatch.setattr(mxemu, "__version__", "99.0")
     with pytest.raises(ClusterError, match=r"install mxemu 99\.0"), open_executor(cluster.scheduler_address):
