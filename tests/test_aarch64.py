@@ -17,9 +17,9 @@ import pytest
 import mxemu
 from mxemu.formats import FP32, FP64
 from mxemu.kernels.engine import multiply
+from mxemu.rules.datapath import CAST_ROUNDINGS
 from mxemu.rules.named import FAMILIES
 from mxemu.units.architectures import all_units
-from mxemu.units.rules import CAST_ROUNDINGS
 from tests.kernels.operands import AIMS, aimed_operands, raw_words, words
 from tests.probes.kits.tools import TOOLCHAINS, program
 
