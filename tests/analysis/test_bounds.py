@@ -189,6 +189,12 @@ def test_small_integers_are_exact_except_on_rdna3():
     assert error_bound([1, 1], [1, 1], -2, "fp16", "rdna3") >= 2**-23
 
 
+def test_a_complement_moves_even_a_c_whose_bits_all_fit():
+    text = "d = c + p0  align(23, complement)  round(rne)\nnan = 0x7fc00000"
+    unit, a, b = mxemu.unit("ieee", "fp16").with_datapath(text), np.full(8, -0.0), np.ones(8)
+    assert 0 < dot(a, b, 1, None, unit) - 1 <= error_bound(a, b, 1, None, unit)
+
+
 def test_overflow_and_specials_have_no_bound_but_saturation_has():
     a = np.array([[300.0, 0], [1, np.nan], [1, 2]])
     assert np.isinf(error_bound(a, [300, 1], None, "fp16", "h100", out="fp16")).tolist() == [

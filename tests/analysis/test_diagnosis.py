@@ -80,7 +80,7 @@ def test_pytorchs_own_product_passes(dtype):
         assert_gemm_close(a[..., :-1] @ b[:-1] + bias, a, b, dtype, "mi300x", bias=bias)
 
 
-@pytest.mark.filterwarnings("ignore:the bound is too wide")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:the bound is too wide")
 @pytest.mark.parametrize("every", [41, pytest.param(1, marks=pytest.mark.slow)])
 def test_real_library_calls_pass(hardware, every):
     for call in recorded_calls(hardware)[::every]:

@@ -19,7 +19,7 @@ from mxemu.analysis.bounds.calls import (
 from mxemu.analysis.bounds.steps import share_of
 from mxemu.analysis.diagnosis.culprits import Culprit, Errors, culprits_of
 from mxemu.analysis.exact import as_float64, exact_product
-from mxemu.analysis.wording import runs_text, wrapped
+from mxemu.analysis.wording import WIDTH, runs_text, wrapped
 from mxemu.formats import FP64, Array
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.ops.gemm.problem import Problem
@@ -57,6 +57,9 @@ class Diagnosis:
         return not self.bad
 
     def __repr__(self) -> str:
+        return self.text()
+
+    def text(self, *, width: int = WIDTH) -> str:
         counted = f"{self.bad:,} of {self.outputs:,} outputs exceed the bound" if self.bad else ""
         lines = [
             f"largest error: {self.error:.3g} at {list(self.at)}, {self.ratio:.3g} times its bound of "
@@ -65,8 +68,8 @@ class Diagnosis:
             *(f"likely cause: {culprit.text}" for culprit in self.culprits),
             *[f"the bound is too wide to judge {self.blind:,} outputs"] * (2 * self.blind > self.outputs),
         ]
-        heading = wrapped(self.verdict.capitalize() + (f": {counted}." if counted else "."))
-        return "\n".join([heading, *(wrapped(line, indent="  ") for line in lines)])
+        heading = wrapped(self.verdict.capitalize() + (f": {counted}." if counted else "."), width)
+        return "\n".join([heading, *(wrapped(line, width, "  ") for line in lines)])
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, for JSON."""

@@ -98,11 +98,8 @@ class _Sample:
         if not culprit or not miss < self._miss(self.expected) * (_LEFT if varied else _LEFT_OF_FEW):
             return None
         # Within the bound, rounding itself can shrink every sum by a factor, or lose small products.
-        return (
-            culprit
-            if beyond or (culprit.kind != "factor" if varied else self._is_heavy_tail(culprit))
-            else None
-        )
+        credible = culprit.kind != "factor" if varied else not beyond and self._is_heavy_tail(culprit)
+        return culprit if beyond or credible else None
 
     def noise(self, worst: float) -> Culprit | None:
         """Small errors everywhere, which no one fault explains."""
@@ -145,9 +142,8 @@ class _Sample:
 
     def _factor(self) -> _Fault:
         factor = float(np.nanmedian(np.append(self.d / self.expected, 1)))
-        return factor * self.expected, Culprit(
-            "factor", f"the outputs are {factor:.4g} times what they should be"
-        )
+        text = f"the outputs are {factor:.4g} times what they should be"
+        return factor * self.expected, Culprit("factor", text)
 
     def _narrowings(self) -> Iterator[_Fault]:
         claimed = self.unit.a_format, self.unit.b_format
