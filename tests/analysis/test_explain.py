@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from fractions import Fraction
 
@@ -191,7 +192,7 @@ def test_a_step_shows_its_terms_and_their_dropped_bits():
 
 def test_a_notebook_gets_tables_in_which_text_stays_text():
     unit = mxemu.unit("h100", "bf16")
-    named = type(unit)(**{**vars(unit), "arch": "<b>mine</b>", "custom": True})
+    named = dataclasses.replace(unit, arch="<b>mine</b>", custom=True)
     page = explain([1, 2], [3, 4], None, None, named)._repr_html_()
     assert "<table>" in page and "&lt;b&gt;mine" in page and "<b>" not in page
 
