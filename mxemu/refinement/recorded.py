@@ -1,7 +1,7 @@
 """The loop for results already captured, which can be read again but not added to."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
 from mxemu.refinement.result import Counterexample, Fit
 from mxemu.refinement.shrink import keys, sparsest
 from mxemu.refinement.trial import Answered
-from mxemu.results.captures.stored import Captures
+from mxemu.results.captures.stored import Batch, Captures
 from mxemu.units.record import Unit
 
 # The first pool holds about this many factors, and a batch this many.
@@ -33,11 +33,12 @@ class RecordedLoop(Loop):
     ) -> None:
         super().__init__(signature, seed, progress, named_rules)
         self._captures = captures
-        self._held: list[Answered] | None = None
+        self._held: list[Batch] | None = None
+        """Few results are kept, since a compact capture is slow to read."""
         self.total, answers, held = 0, b"", []
         for batch in self._read():
             self.total, answers = self.total + len(batch.d), digest(answers, batch.d.tobytes()).encode()
-            held += [batch] * (self.total * signature.k <= _HELD_FACTORS)
+            held += [Batch(signature, *batch)] * (self.total * signature.k <= _HELD_FACTORS)
         self._held = held if self.total * signature.k <= _HELD_FACTORS else None
         self._listed = self.total
         self._openers: dict[int, Unit | None] | None = None
@@ -83,9 +84,10 @@ class RecordedLoop(Loop):
 
     def clues(self, probes: Answered) -> Clues:
         """A capture opens with its vectors, among which are the structural questions."""
-        first, sample = next(self._read()), self._sample(_BATCH_FACTORS)
+        first, sample = Answered.joined([*islice(self._read(), 3)]), self._sample(_BATCH_FACTORS)
         easy = sample.select(easiest(self.signature, sample.cases, _EASY))
-        vectors = first.select(self.random.permutation(len(first.d))[: _EASY // 4])
+        opening = next(self._read())
+        vectors = opening.select(self.random.permutation(len(opening.d))[: _EASY // 4])
         nans = sample.select(np.flatnonzero(self.signature.d_format.is_nan(sample.d))[: 4 * _EASY])
         return Clues(
             Answered.joined([easy, vectors]), recorded_shape(self.signature, first), (), lambda _: nans
@@ -111,11 +113,8 @@ class RecordedLoop(Loop):
                 yield Answered(cases.select(slice(0)), d[:0])
 
     def _read(self) -> Iterator[Answered]:
-        if self._held is not None:
-            yield from self._held
-            return
         size = max(_BATCH_FACTORS // self.signature.k, 1)
-        for signature, cases, d in self._captures.batches():
+        for signature, cases, d in self._captures.batches() if self._held is None else self._held:
             for start in range(0, len(d) if signature == self.signature else 0, size):
                 yield Answered(cases, d).select(slice(start, start + size))
 

@@ -31,6 +31,7 @@ _WORK = 6e9
 _WORK_TO_SIMPLIFY = 5e8
 # A tree that misses this share of the pool more likely has the wrong shape than a wrong field.
 _FAR = 0.08
+# The fields that most often stand in for others.
 _RARE = (
     "offset",
     "bits",
@@ -68,7 +69,7 @@ class TreeFitter:
         self._nan = pool.signature.d_format.nan_word or 0
         self.unit = self._unit(tree_of(next(usual_shapes(1)), self._nan, self._inner))
         """The model or, if there is none, the tree that came nearest."""
-        self._searched = False
+        self._searched = self._simplified = False
         self._failures = 0
         """How many searches in a row have failed. Each makes the next try harder."""
         self._nan_answers: dict[int, Answered] = {}
@@ -107,8 +108,7 @@ class TreeFitter:
         """Map the other values that each field could have, and say whether there is anything new to check."""
         if self._mapped_at == self.pool.size:
             return False
-        if self._searched and not self._mapped_at and self._simplified():
-            self._mapped_at = -1
+        if self._searched and not self._simplified and self._simplify():
             return True
         self._mapped_at = self.pool.size
         self._freedom = freedom_of(self.unit.datapath, self.pool, self._random)
@@ -125,8 +125,9 @@ class TreeFitter:
         unseen = {} if self.pool.nan_words else {"nan": AnyNan(self._signature.d_format)}
         return {family: {**self._freedom.ranges, **unseen} for family in self.families}
 
-    def _simplified(self) -> bool:
+    def _simplify(self) -> bool:
         """See whether the tree's rarer fields only make up for a plainer one that it lacks."""
+        self._simplified = True
         descent = Descent(self.pool, self._random, _WORK_TO_SIMPLIFY)
         best = first = descent.scored(replace(self.unit.datapath, nans=()))
         for name in _RARE:
@@ -175,11 +176,12 @@ class TreeFitter:
 
     def _starts(self, descent: Descent) -> Iterator[Datapath]:
         """Guesses and the shapes that the clues show; then the usual shapes, with every likely step."""
-        k, (_, shape, classes, _) = min(self._signature.k, MAX_STEP), self._clues
+        k, shape, classes = min(self._signature.k, MAX_STEP), self._clues.shape, self._clues.classes
         seen = seen_steps(shape)
         steps = [step for step in range(1, k + 1) if k % step == 0]
         steps += [max(members) + 1 for members in classes if len(members) > 1][:1]
         flat = next(usual_shapes(k))
+        # Where only the exchanges showed anything, they may have shown groups or steps.
         shown = [] if first_step(shape, k, classes) == flat else seen[:2] if shape != flat else steps
         first = dict.fromkeys(first_step(shape, step, classes) for step in shown)
         later = [first_step(shape, step, groups) for step in (*steps, *seen) for groups in (classes, ())]

@@ -48,11 +48,9 @@ def asked_shape(signature: Signature, random: Generator, ask: Ask) -> tuple[Shap
 def recorded_shape(signature: Signature, answered: Answered) -> Shape:
     """The same from the structural questions, as far as a capture holds them."""
     meetings: _Meetings = {}
-    for gap in gaps(signature)[:1]:
-        triples, recorded = (
-            fixed_triples(signature.k),
-            dict(zip(keys(answered.cases), answered.d, strict=True)),
-        )
+    triples = fixed_triples(signature.k)
+    for gap in gaps(signature)[:1] if 0 < 3 * len(triples) <= len(answered.d) else ():
+        recorded = dict(zip(keys(answered.cases), answered.d, strict=True))
         words = [recorded.get(key) for key in keys(triple_cases(signature, triples, gap))]
         if None not in words:
             d = _values(signature, np.array(words, answered.d.dtype))

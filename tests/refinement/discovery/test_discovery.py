@@ -59,7 +59,7 @@ def test_a_tree_goes_into_a_unit_file(x86_fit, tmp_path):
 
 def test_what_no_case_can_show_is_left_open():
     # No product of e4m3 reaches a floor, or overflows fp32.
-    fit = discovered(made("d = p0 + p1 + c  align(20, rz)  round(rz)", 2, "e4m3"))
+    fit = discovered(made("d = p0 + p1 + c  align(25, rz)  round(rz)", 2, "e4m3"))
     assert set(fit.undetermined["product_overflow"]) == {False, True}
     assert not {"d align.bits", "d align.cut", "d round.mode"} & fit.undetermined.keys()
     assert "product_overflow" in fit.to_dict()["undetermined"]
