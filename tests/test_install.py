@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 from scipy.io import savemat
 
 ROOT = Path(__file__).parents[1]
-EXTRAS = ["torch", "transformers", "matplotlib", "dask", "distributed", "scipy.io", "safetensors"]
-EXTRAS += ["h5py", "triton"]
+EXTRAS = ["torch", "transformers", "triton", "matplotlib", "dask", "distributed"]
+EXTRAS += ["scipy.io", "safetensors", "h5py"]
 
 
 def files_under(folder):
@@ -102,7 +102,11 @@ def test_an_installed_copy_runs_the_walkthroughs(source, site, tmp_path, request
 
 @pytest.mark.parametrize(
     ("command", "printed"),
-    [("verify", "0 mismatches in"), ("probe --arch mi300x --fmt bf16 -o kit", "kit")],
+    [
+        ("compare --shape 2x2x32 --arch h100", "hopper"),
+        ("probe --arch mi300x --fmt bf16 -o kit", "kit"),
+        pytest.param("verify", "0 mismatches in", marks=pytest.mark.slow),
+    ],
 )
 def test_the_wheel_works_without_extras(site, tmp_path, command, printed):
     done = without_extras(site, tmp_path, f"mxemu.cli.main({command.split()})")

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, unknown_name
 from mxemu.formats import (
@@ -89,7 +90,7 @@ class Quantized:
 
 
 def quantize(
-    x: Any,
+    x: ArrayLike,
     scheme: FormatLike,
     *,
     axis: int = -1,
