@@ -1,11 +1,12 @@
 """What mxemu raises for bad input. The command line shows any `MxemuError` as one message."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
+from typing import TypeGuard
 
 
 class MxemuError(Exception):
@@ -66,8 +67,18 @@ def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") 
     return InputError(f"unknown {kind} {name!r}{aside}; {advice}")
 
 
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise unknown_name(f"choice of {name}", value, choices)
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    """Python's or NumPy's, but not True or False."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
 def checked_count(name: str, value: object, least: int, most: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+    if not is_integer(value) or not least <= value <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
 

@@ -34,6 +34,8 @@ from mxemu.errors import InputError, MxemuError, import_extra
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+Progress = Callable[[float, float], None]
+"""Is called with (done, total)."""
 
 _CONNECT_SECONDS = 10
 

@@ -1,8 +1,6 @@
 """`mxemu compare`."""
 
 import re
-import shutil
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ import click
 from mxemu.analysis.compare import Comparison, compare, reasons, seeded_operands, seeded_scales, step_in_brief
 from mxemu.cli.matrices import Reader, own_formats, reader_options
 from mxemu.cli.names import arch_or_unit, format_names, listed
-from mxemu.cli.output import json_option, plain, print_json, print_table, progress_bar
+from mxemu.cli.output import json_option, print_json, print_table, progress_bar, say
 from mxemu.errors import InputError
 from mxemu.ops.scales import ScalePair, are_instruction_scales, choose_unit, instruction_scales
 from mxemu.ops.shapes import ProductShape, product_shape
@@ -163,11 +161,11 @@ def _print(report: dict[str, Any], rows: Sequence[Comparison]) -> None:
         *([str(first.sparsity)] if first.sparsity else []),
         ", ".join(report["files"]) or f"{seeded}, seed {report['seed']}",
     ]
-    _say("; ".join(facts))
+    say("; ".join(facts))
     if len(whys) > 1:
-        _say(f"{len(rows)} architectures give {len(whys)} results. Those with one letter agree in every bit.")
+        say(f"{len(rows)} architectures give {len(whys)} results. Those with one letter agree in every bit.")
     elif len(rows) > 1:
-        _say(f"All {len(rows)} architectures agree in every bit.")
+        say(f"All {len(rows)} architectures agree in every bit.")
 
     cells, last = [], None
     for entry in sorted(report["rows"], key=lambda entry: entry["group"]):
@@ -179,26 +177,16 @@ def _print(report: dict[str, Any], rows: Sequence[Comparison]) -> None:
     print_table(headers, cells, right=headers[3:])
 
     if len(whys) > 1:
-        _say("\nWhy they differ. Along K, each step:")
+        say("\nWhy they differ. Along K, each step:")
         for group, why in enumerate(whys):
-            _say(f"{_letter(group):<3}{why}", indent=3)
-    _say("\nerror: relative RMS error against the exact product of the rounded inputs")
-    _say("bias: mean relative error; below zero, results are pulled toward zero")
-    _say(f"ulps: median error; differ: share of outputs whose bits are not {first.arch}'s")
+            say(f"{_letter(group):<3}{why}", indent="   ")
+    say("\nerror: relative RMS error against the exact product of the rounded inputs")
+    say("bias: mean relative error; below zero, results are pulled toward zero")
+    say(f"ulps: median error; differ: share of outputs whose bits are not {first.arch}'s")
     if worst := max(row.not_finite for row in rows):
-        _say(f"Outputs that are Inf or NaN (up to {worst:,}) are left out of the errors.")
+        say(f"Outputs that are Inf or NaN (up to {worst:,}) are left out of the errors.")
     if report["left_out"]:
-        _say(f"No such instruction on {', '.join(report['left_out'])}.")
-
-
-def _say(text: str, indent: int = 0) -> None:
-    lines = textwrap.wrap(
-        plain(text.lstrip()),
-        shutil.get_terminal_size().columns,
-        subsequent_indent=" " * indent,
-        break_on_hyphens=False,
-    )
-    click.echo("\n" * text.startswith("\n") + "\n".join(lines))
+        say(f"No such instruction on {', '.join(report['left_out'])}.")
 
 
 def _letter(group: int) -> str:

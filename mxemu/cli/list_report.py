@@ -1,13 +1,11 @@
 """What `mxemu list` prints. Every table fits 80 columns."""
 
-import shutil
-import textwrap
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import click
 
-from mxemu.cli.output import plain, print_table
+from mxemu.cli.output import plain, print_table, say
 from mxemu.units.architectures import Architecture, instruction_of
 from mxemu.units.evidence import KINDS, Counts, counts_of
 from mxemu.units.record import Unit
@@ -18,17 +16,6 @@ _COUNTED = ("raw", "stated", "paper")
 _LEGEND = KINDS | {"guess": "assumed to follow the dense instruction; nobody has measured it"}
 
 
-def say(text: str, indent: str = "") -> None:
-    """A paragraph, wrapped to the terminal. Lines after the first start with `indent`."""
-    width = min(shutil.get_terminal_size().columns, 120)
-    # A long path stays whole, so that it can be copied.
-    click.echo(
-        textwrap.fill(
-            plain(text), width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
-        )
-    )
-
-
 def print_chips(chips: Sequence[Architecture]) -> None:
     rows = []
     for chip in chips:
@@ -37,15 +24,10 @@ def print_chips(chips: Sequence[Architecture]) -> None:
         rows.append([chip.name, chip.targets[0] if chip.is_gpu else "", chip.products[0], *figures])
     print_table(("architecture", "target", "for example", *_COUNTED), rows, right=_COUNTED)
     click.echo()
-    for vendor, own in _grouped_chips(chips).items():
-        say(f"{vendor}: {counts_of(u for chip in own for u in chip.units)}.")
+    for vendor in dict.fromkeys(chip.vendor for chip in chips if chip.is_gpu):
+        say(f"{vendor}: {counts_of(u for chip in chips if chip.vendor == vendor for u in chip.units)}.")
     _print_legend(_COUNTED)
     say("For one GPU: mxemu list mi300x. For one format: mxemu list --fmt e4m3.")
-
-
-def _grouped_chips(chips: Sequence[Architecture]) -> dict[str, list[Architecture]]:
-    vendors = dict.fromkeys(chip.vendor for chip in chips if chip.is_gpu)
-    return {vendor: [chip for chip in chips if chip.vendor == vendor] for vendor in vendors}
 
 
 def print_summary(chip: Architecture) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -22,6 +24,14 @@ force_option = click.option("--force", is_flag=True, help="Overwrite existing fi
 def note(text: object) -> None:
     """A remark on standard error, which leaves the report and its JSON clean."""
     click.echo(plain(text), err=True)
+
+
+def say(text: str, indent: str = "", *, in_pipe: int = 80) -> None:
+    """Paragraphs, wrapped to the terminal or else to `in_pipe`. Wrapped lines start with `indent`."""
+    width = shutil.get_terminal_size((in_pipe, 24)).columns
+    # A long path stays whole, so that it can be copied.
+    wrap = textwrap.TextWrapper(width, "", indent, break_on_hyphens=False, break_long_words=False)
+    click.echo("\n".join(map(wrap.fill, plain(text).split("\n"))))
 
 
 def print_table(

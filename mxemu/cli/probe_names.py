@@ -7,13 +7,13 @@ import click
 
 from mxemu.cli.names import format_names
 from mxemu.errors import InputError
-from mxemu.formats import E4M3, FP32, FP64, UE4M3, UE8M0, format_named
+from mxemu.formats import FP32, FP64
 from mxemu.probes.cases import Signature, require_probed
 from mxemu.probes.kits import Chip, Recipe
 from mxemu.probes.protocol import checked_signature
 from mxemu.units.architectures import ARCHITECTURES
-from mxemu.units.lookup import format_pair, unit
-from mxemu.units.record import Scaling, Unit
+from mxemu.units.lookup import format_pair, scaling_named, unit
+from mxemu.units.record import Unit
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,6 @@ class Names:
             raise click.UsageError("give --arch, or without --instruction just --fmt")
         a, b = format_pair(format_names(self.fmt))
         c, d = format_pair(format_names(self.acc) or (FP64 if a == FP64 else FP32))
-        scaling = None
-        if self.scale is not None or self.scale_block is not None:
-            named = format_named(self.scale or UE8M0)
-            scaling = Scaling(
-                UE4M3 if named == E4M3 else named, self.scale_block or (32 if named == UE8M0 else 16)
-            )
+        scaling = scaling_named(self.scale, self.scale_block)
         k = self.k if self.k is not None else 32 if scaling else 16
         return checked_signature(Signature(a, b, k, c, d, scaling))

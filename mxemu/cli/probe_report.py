@@ -1,7 +1,5 @@
 """What `mxemu probe` shows of a device's answers."""
 
-import shutil
-import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -10,7 +8,7 @@ from typing import Any
 
 import click
 
-from mxemu.cli.output import plain, print_table, progress_bar
+from mxemu.cli.output import plain, print_table, progress_bar, say
 from mxemu.errors import InputError
 from mxemu.files import refuse_overwrite
 from mxemu.probes.protocol import RunnerLabels, describe
@@ -82,14 +80,8 @@ def device_line(labels: RunnerLabels) -> str:
 
 
 def print_prose(text: str) -> None:
-    """On a terminal, lines break between words."""
-    width = shutil.get_terminal_size((1000, 24)).columns
-    lines = plain(text).split("\n")
-    click.echo(
-        "\n".join(
-            textwrap.fill(line, width, break_on_hyphens=False, break_long_words=False) for line in lines
-        )
-    )
+    """In a pipe or a log, a paragraph stays on one line."""
+    say(text, in_pipe=1000)
 
 
 def _remarks(found: Report) -> list[str]:

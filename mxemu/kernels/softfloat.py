@@ -113,11 +113,5 @@ def shift_right(negative: int, significand: int, shift: int, mode: int) -> int:
 
 
 @helper
-def shift_signed(x: int, shift: int, mode: int) -> int:
-    magnitude = shift_right(1 if x < 0 else 0, abs(x), shift, mode)
-    return -magnitude if x < 0 else magnitude
-
-
-@helper
 def from_signed(x: int, lsb: int) -> Value:
     return NEGATIVE if x < 0 else 0, abs(x), lsb

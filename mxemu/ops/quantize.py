@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, Literal, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mxemu.errors import InputError, unknown_name
+from mxemu.errors import InputError, is_integer, unknown_name
 from mxemu.formats import (
     E2M1,
     E2M3,
@@ -118,7 +117,7 @@ def quantize(
     """
     chosen = scheme_named(scheme)
     array = as_array(x, "x")
-    if not _is_integer(axis) or not -array.ndim <= axis < array.ndim:
+    if not is_integer(axis) or not -array.ndim <= axis < array.ndim:
         raise InputError(f"axis={axis!r} is not an axis of x, whose shape is {array.shape}")
     axis = int(axis) % array.ndim
     is_mx = chosen.scaling == _MX
@@ -215,7 +214,7 @@ def _block_lengths(scheme: Scheme, block: Block, shape: tuple[int, ...], axis: i
         return tuple(length if each == axis else 1 for each in range(len(shape)))
 
     if scheme.scaling:
-        if block is not None and not (_is_integer(block) and block == scheme.scaling.block):
+        if block is not None and not (is_integer(block) and block == scheme.scaling.block):
             raise InputError(
                 f"{scheme.name} has blocks of {scheme.scaling.block}; "
                 f"for block={block!r}, name the plain format {scheme.format}, which gets fp32 scales"
@@ -226,9 +225,9 @@ def _block_lengths(scheme: Scheme, block: Block, shape: tuple[int, ...], axis: i
             return tuple(max(size, 1) for size in shape)
         case "row":
             return along_axis(max(shape[axis], 1))
-        case (rows, columns) if len(shape) > 1 and all(_is_integer(n) and n > 0 for n in (rows, columns)):
+        case (rows, columns) if len(shape) > 1 and all(is_integer(n) and n > 0 for n in (rows, columns)):
             return (*[1] * (len(shape) - 2), int(rows), int(columns))
-        case length if _is_integer(length) and length > 0:
+        case length if is_integer(length) and length > 0:
             return along_axis(int(length))
     raise InputError(
         "block is 'tensor', 'row', a length along the axis, or two lengths for a matrix's two axes, "
@@ -249,7 +248,3 @@ def _joined(blocks: Array, shape: tuple[int, ...]) -> Array:
     """The inverse of `_in_blocks`."""
     padded = [count * length for count, length in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
     return blocks.reshape(padded)[tuple(map(slice, shape))]
-
-
-def _is_integer(x: object) -> TypeGuard[int]:
-    return isinstance(x, Integral) and not isinstance(x, bool)

@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -111,14 +110,6 @@ def parse_digest(fields: Mapping[str, Any], name: str) -> str:
 
 def parse_count(fields: Mapping[str, Any], name: str = "cases", largest: int = MAX_CASES) -> int:
     return checked_count(f'"{name}"', fields.get(name), 0, largest)
-
-
-def typed(value: Any, kind: type, what: str) -> Any:
-    """A value from JSON, if it is of this kind."""
-    if not isinstance(value, kind):
-        names = {dict: "an object", list: "a list", str: "text", bool: "true or false", Real: "a number"}
-        raise InputError(f"{what} must be {names[kind]}, not {value!r:.40}")
-    return value
 
 
 def json_line(fields: Mapping[str, Any]) -> bytes:

@@ -49,10 +49,8 @@ class Runner:
     """
 
     def __init__(self, argv: Sequence[PathLike] | PathLike, *, timeout: float = 60.0) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 < timeout < math.inf:
-            raise InputError(f"timeout is a positive number of seconds, not {timeout!r}")
+        self.timeout: float = checked_timeout(timeout)
         self.argv: tuple[str, ...] = _command(argv)
-        self.timeout: float = float(timeout)
         self.labels: RunnerLabels | None = None
         """What the runner says of itself, once it has answered."""
 
@@ -117,6 +115,12 @@ class EmulatedRunner:
         if signature._replace(k=self.unit.shape.k) != Signature.of(self.unit):
             raise InputError(f"{self.unit} cannot answer a request for {describe(signature)}")
         return emulate(self.unit, cases)
+
+
+def checked_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 < timeout < math.inf:
+        raise InputError(f"timeout is a positive number of seconds, not {timeout!r}")
+    return float(timeout)
 
 
 def _command(argv: object) -> tuple[str, ...]:

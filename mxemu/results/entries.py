@@ -13,7 +13,14 @@ from mxemu.units.record import Scaling
 
 Entry = TypeVar("Entry")
 
-_KINDS = {str: "text", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
+_KINDS = {
+    str: "text",
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
 
 
 def json_line(path: Path, line: Line) -> dict[str, Any]:
@@ -33,8 +40,14 @@ def entry(entries: object, name: str, kind: type[Entry], default: Entry | None =
     value = default if entries.get(name) is None else entries[name]
     if value is None:
         raise InputError(f'the entry "{name}" is missing')
-    if type(value) is not kind:
-        raise InputError(f'"{name}" must be {_KINDS[kind]}, not {quoted(value)}')
+    checked: Entry = typed(value, kind, f'"{name}"')
+    return checked
+
+
+def typed(value: Any, kind: type, what: str) -> Any:
+    """A value from JSON, if it is of this kind. true is no number, and an integer is a float."""
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise InputError(f"{what} must be {_KINDS[kind]}, not {quoted(value)}")
     return value
 
 

@@ -36,7 +36,7 @@ class Tally(NamedTuple):
     """Whether only a digest tells that the chunk differs, so that there may be more mismatches."""
 
 
-Check = tuple[int, Callable[[], Tally]]
+Work = tuple[int, Callable[[], Tally]]
 """A chunk's share of its set's count, and the picklable work of checking it."""
 
 
@@ -48,7 +48,7 @@ class SeededSet:
     labels: Labels
     k: int
     count: int
-    checks: Callable[[Unit, int], Iterator[Check]]
+    checks: Callable[[Unit, int], Iterator[Work]]
     """For a unit, and the number of mismatches to keep."""
     layout: str
 

@@ -11,9 +11,9 @@ from mxemu.errors import InputError, blaming
 from mxemu.results.discover import Source
 from mxemu.results.gemm_calls import GemmCalls
 from mxemu.results.record import Labels, ResultSet
-from mxemu.results.tally import Check, Mismatch, SeededSet, Tally, check_calls, check_tiles
+from mxemu.results.tally import Mismatch, SeededSet, Tally, Work, check_calls, check_tiles
 from mxemu.results.tiles import AlteredResults
-from mxemu.tasks import run_tasks
+from mxemu.tasks import Progress, run_tasks
 from mxemu.units.architectures import architecture_named
 from mxemu.units.record import Unit
 
@@ -73,7 +73,7 @@ def verify(
     model: Model | None = None,
     show: int = 5,
     executor: Executor | None = None,
-    progress: Callable[[float, float], None] | None = None,
+    progress: Progress | None = None,
 ) -> list[Outcome]:
     """An outcome for each source, with its first `show` mismatches.
 
@@ -123,7 +123,7 @@ def _prepared(source: Source | SeededSet, model: Model | None) -> Outcome:
     return Outcome(source)
 
 
-def _checks(outcome: Outcome, model: Model, show: int) -> Iterator[Check]:
+def _checks(outcome: Outcome, model: Model, show: int) -> Iterator[Work]:
     source, unit, start = outcome.source, outcome.unit, 0
     if isinstance(source, GemmCalls):
         calls = source.calls()

@@ -1,7 +1,6 @@
 """From this machine's matrix unit to one small archive: build, capture, check, and refine on a mismatch."""
 
 import json
-import math
 import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -15,17 +14,16 @@ from mxemu.errors import InputError, MxemuError
 from mxemu.files import PathLike, atomic_writer, envelope, locked
 from mxemu.probes import kits, suites
 from mxemu.probes.kits import Chip, Recipe
-from mxemu.probes.runner import Runner, RunnerError
+from mxemu.probes.runner import Runner, RunnerError, checked_timeout
 from mxemu.probes.vectors import unit_features
 from mxemu.refinement import Fit, refine
 from mxemu.refinement.journal import REPORT_FILE, UNIT_FILE
 from mxemu.results.captures import compact, full
 from mxemu.results.captures.check import model_for
-from mxemu.results.captures.record import Progress
 from mxemu.results.captures.report import Report, report
 from mxemu.results.captures.stored import Captures
 from mxemu.survey.workshop import Kit, build_kit
-from mxemu.tasks import open_executor, run_tasks, stop_if_abandoned
+from mxemu.tasks import Progress, open_executor, run_tasks, stop_if_abandoned
 from mxemu.units.record import Unit
 
 SUMMARY_VERSION = 1
@@ -98,8 +96,7 @@ def probe_here(
     Raises InputError if the folder is in use, a tool is missing, or the kit does not build.
     """
     suites.check_suite(cases, seed)
-    if not 0 < timeout < math.inf:
-        raise InputError(f"timeout is a positive number of seconds, not {timeout!r}")
+    checked_timeout(timeout)
     with locked(folder) as top, open_executor(None, workers=workers) as executor:
         with stage(f"Building the kit for {chip.name}"):
             tools: dict[str, Any] = {"compiler": compiler, "emulator": emulator, "force": force}

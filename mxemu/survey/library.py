@@ -19,7 +19,7 @@ from mxemu.formats import BF16, E4M3, E4M3FNUZ, FP16, FP32, TF32, Array, Format
 from mxemu.probes import suites
 from mxemu.probes.protocol import MAX_LABEL_LENGTH, RunnerLabels, digest
 from mxemu.results.captures.library import Call, Gemm, LibraryCapture, Result
-from mxemu.results.captures.record import Progress
+from mxemu.tasks import Progress
 from mxemu.units.architectures import architecture_named
 from mxemu.units.plan import Plan
 

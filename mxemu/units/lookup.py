@@ -67,7 +67,7 @@ def unit(
     if isinstance(arch, os.PathLike) or (isinstance(arch, str) and names_a_file(arch)):
         arch = load_unit(arch)
     if isinstance(arch, Unit):
-        return _confirm(arch, fmt, acc, instruction, scales and scales.for_unit(arch))
+        return _confirm(arch, fmt, acc, instruction, scales and scales.scaling(sparse=bool(arch.sparsity)))
     if not isinstance(arch, str):
         raise InputTypeError(f"arch is a GPU's name such as 'h100', a unit or a unit file, not {arch!r}")
     chip = architecture_named(arch)
@@ -109,9 +109,9 @@ class _AskedScales(NamedTuple):
     format: Format
     block: int | None
 
-    def for_unit(self, candidate: Unit) -> Scaling:
+    def scaling(self, *, sparse: bool) -> Scaling:
         usual = 32 if self.format is UE8M0 else 16
-        return Scaling(self.format, self.block or usual * (2 if candidate.sparsity else 1))
+        return Scaling(self.format, self.block or usual * (2 if sparse else 1))
 
 
 def _asked_scales(scale: FormatLike | None, block: int | None) -> _AskedScales | None:
@@ -122,6 +122,12 @@ def _asked_scales(scale: FormatLike | None, block: int | None) -> _AskedScales |
     if fmt not in (UE8M0, UE4M3) or block not in (None, 16, 32, 64):
         raise InputError(f"scales are ue8m0 or ue4m3, per 16, 32 or 64 k, not {fmt} per {block}")
     return _AskedScales(fmt, block and int(block))
+
+
+def scaling_named(scale: FormatLike | None, block: int | None) -> Scaling | None:
+    """A dense instruction's block scales, as `unit` reads its `scale` and `scale_block`."""
+    asked = _asked_scales(scale, block)
+    return asked and asked.scaling(sparse=False)
 
 
 def _answers_to(candidate: Unit, instruction: str) -> bool:
@@ -156,7 +162,7 @@ def _choose(
     label += f" through {instruction}" if instruction else ""
 
     # An instruction that exists only with scales stands for its first scaled form.
-    scaling = scales and scales.for_unit(found[0])
+    scaling = scales and scales.scaling(sparse=bool(found[0].sparsity))
     if scaling or any(u.scaling is None for u in found):
         offered = _listed([str(u.scaling) for u in found if u.scaling]) or "no block scales"
         if others := [

@@ -235,7 +235,7 @@ def test_captures_reads_dumps_too():
 
 
 @pytest.mark.parametrize(
-    ("paths", "complaint"), [([], "at least one"), ("absent", "no such"), (3, "paths of")]
+    ("paths", "complaint"), [([], "at least one"), ("absent", "no such"), (3, "not int")]
 )
 def test_captures_refuses_what_is_not_a_path(paths, complaint):
     with pytest.raises((InputError, InputTypeError), match=complaint):

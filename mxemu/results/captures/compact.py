@@ -21,7 +21,7 @@ from mxemu.files import PathLike, envelope, read_document, write_atomically
 from mxemu.formats import Array, Format
 from mxemu.probes import suites
 from mxemu.probes.cases import Cases, Signature, emulate
-from mxemu.probes.protocol import case_bytes, encode, typed
+from mxemu.probes.protocol import case_bytes, encode
 from mxemu.results.captures.check import Check
 from mxemu.results.captures.record import (
     Capture,
@@ -31,6 +31,7 @@ from mxemu.results.captures.record import (
     parse_header,
     read_vectors,
 )
+from mxemu.results.entries import entry, typed
 from mxemu.units.loading import unit_from_dict
 from mxemu.units.record import Unit
 
@@ -132,10 +133,10 @@ def read_compact(path: PathLike) -> CompactCapture:
     with blaming(path):
         header = parse_header(body)
         signature = header["signature"]
-        entries = [typed(entry, dict, "a chunk") for entry in typed(body.get("chunks"), list, '"chunks"')]
-        chunks = tuple(Chunk.parse(entry, suites.CHUNK_CASES) for entry in entries)
-        listed = tuple(_parse_listed(entry, signature.d_format) for entry in entries)
-        vectors = _parse_vectors(typed(body.get("vectors"), dict, '"vectors"'), signature)
+        entries = [typed(fields, dict, "a chunk") for fields in entry(body, "chunks", list)]
+        chunks = tuple(Chunk.parse(fields, suites.CHUNK_CASES) for fields in entries)
+        listed = tuple(_parse_listed(fields, signature.d_format) for fields in entries)
+        vectors = _parse_vectors(entry(body, "vectors", dict), signature)
         model = None if body.get("model") is None else unit_from_dict(body["model"], path)
         if model and Signature.of(model)._replace(k=signature.k) != signature:
             raise InputError(f"its model, {model}, has other formats than its cases")
@@ -144,22 +145,22 @@ def read_compact(path: PathLike) -> CompactCapture:
     )
 
 
-def _parse_listed(entry: Mapping[str, Any], fmt: Format) -> tuple[Array, Array]:
+def _parse_listed(fields: Mapping[str, Any], fmt: Format) -> tuple[Array, Array]:
     rows: list[int] = []
     words: list[int] = []
-    for pair in typed(entry.get("answers", ""), str, '"answers"').split():
+    for pair in entry(fields, "answers", str, "").split():
         found = re.fullmatch(rf"([0-9]{{1,9}}):([0-9a-f]{{1,{fmt.bits // 4}}})", pair)
-        if not found or int(found[1]) >= entry["cases"] or (rows and int(found[1]) <= rows[-1]):
+        if not found or int(found[1]) >= fields["cases"] or (rows and int(found[1]) <= rows[-1]):
             raise InputError(f"a chunk's answers are row:word with its rows ascending, not {pair!r:.40}")
         rows.append(int(found[1]))
         words.append(int(found[2], 16))
     return np.array(rows, np.intp), np.array(words, fmt.word_dtype)
 
 
-def _parse_vectors(entry: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
-    record = Chunk.parse(entry, most_vectors(signature))
+def _parse_vectors(fields: Mapping[str, Any], signature: Signature) -> dict[str, Any]:
+    record = Chunk.parse(fields, most_vectors(signature))
     size = record.cases * (case_bytes(signature) + signature.d_format.dtype.itemsize)
-    text = typed(entry.get("words"), str, "the vectors' words")
+    text = typed(fields.get("words"), str, "the vectors' words")
     try:
         content = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), size + 1)
     except (ValueError, zlib.error) as error:

@@ -21,12 +21,12 @@ from mxemu.probes.runner import EmulatedRunner, Runner
 from mxemu.results.captures.record import (
     Capture,
     Chunk,
-    Progress,
     header_fields,
     most_vectors,
     parse_header,
     read_vectors,
 )
+from mxemu.tasks import Progress
 
 KIND = "capture"
 SUFFIX = ".capture"

@@ -7,7 +7,6 @@ import base64
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,8 @@ from mxemu.errors import InputError, blaming, checked_count
 from mxemu.files import PathLike, read_document, write_document
 from mxemu.formats import BF16, E4M3, E4M3FNUZ, FP16, FP32, TF32, Array, Format, format_named
 from mxemu.probes import suites
-from mxemu.probes.protocol import RunnerLabels, encode, parse_count, parse_digest, typed
+from mxemu.probes.protocol import RunnerLabels, encode, parse_count, parse_digest
+from mxemu.results.entries import entry, typed
 
 KIND = "library-capture"
 VERSION = 1
@@ -134,8 +134,8 @@ def _entry(call: Call) -> dict[str, Any]:
 def read_library(path: PathLike) -> LibraryCapture:
     body = read_document(path, KIND, VERSION)
     with blaming(path):
-        settings = typed(body.get("settings"), dict, '"settings"')
-        calls = tuple(map(_parse_call, typed(body.get("calls"), list, '"calls"')))
+        settings = entry(body, "settings", dict)
+        calls = tuple(map(_parse_call, entry(body, "calls", list)))
         if not any(call.result for call in calls):
             raise InputError("it holds no results")
         return LibraryCapture(
@@ -147,29 +147,29 @@ def read_library(path: PathLike) -> LibraryCapture:
         )
 
 
-def _parse_call(entry: Any) -> Call:
-    typed(entry, dict, "a call")
-    fmt, out = (format_named(typed(entry.get(name), str, f'"{name}"')) for name in ("fmt", "out"))
+def _parse_call(fields: Any) -> Call:
+    typed(fields, dict, "a call")
+    fmt, out = (format_named(entry(fields, name, str)) for name in ("fmt", "out"))
     if fmt not in INPUT_FORMATS or out not in OUTPUT_FORMATS:
         raise InputError(f"no call multiplies {fmt} into {out}")
-    m, n, k = (checked_count(f'"{name}"', entry.get(name), 1, MAX_ELEMENTS) for name in "mnk")
+    m, n, k = (checked_count(f'"{name}"', fields.get(name), 1, MAX_ELEMENTS) for name in "mnk")
     if max(m * n, m * k, n * k) > MAX_ELEMENTS:
         raise InputError(f"a call's matrices have at most {MAX_ELEMENTS:,} elements, unlike {m}x{n}x{k}")
-    gemm = Gemm(fmt, out, m, n, k, typed(entry.get("fast_accumulation"), bool, '"fast_accumulation"'))
-    if "error" in entry:
-        return Call(gemm, None, typed(entry["error"], str, '"error"'))
-    text = typed(entry.get("sample"), str, '"sample"')
+    gemm = Gemm(fmt, out, m, n, k, entry(fields, "fast_accumulation", bool))
+    if "error" in fields:
+        return Call(gemm, None, entry(fields, "error", str))
+    text = entry(fields, "sample", str)
     try:
         words = np.frombuffer(base64.b64decode(text, validate=True), out.word_dtype.newbyteorder("<"))
         sample = words.astype(out.word_dtype).reshape(min(m, SAMPLE_SIDE), min(n, SAMPLE_SIDE))
     except ValueError as error:
         raise InputError(f"the sample of {gemm} is damaged: {error}") from error
     result = Result(
-        parse_digest(entry, "inputs"),
-        parse_digest(entry, "outputs"),
+        parse_digest(fields, "inputs"),
+        parse_digest(fields, "outputs"),
         sample,
-        typed(entry.get("repeatable"), bool, '"repeatable"'),
-        tuple(typed(name, str, "a kernel's name") for name in typed(entry.get("kernels"), list, '"kernels"')),
-        typed(entry.get("microseconds"), Real, '"microseconds"'),
+        entry(fields, "repeatable", bool),
+        tuple(typed(name, str, "a kernel's name") for name in entry(fields, "kernels", list)),
+        entry(fields, "microseconds", float),
     )
     return Call(gemm, result)

@@ -1,7 +1,7 @@
 """What the full and the compact form of a capture share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,8 +12,6 @@ from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import RunnerLabels, digest, parse_count, parse_digest
 
 MAX_VECTOR_BYTES = 256 << 20
-
-Progress = Callable[[float, float], None]
 
 
 class Chunk(NamedTuple):

@@ -20,8 +20,8 @@ from mxemu.probes.vectors import Reading, as_cases, feature_table, settled, targ
 from mxemu.results.captures.check import Check, check_part, part_count
 from mxemu.results.captures.compact import CaptureTally
 from mxemu.results.captures.full import FullCapture
-from mxemu.results.captures.record import Capture, Progress, header_fields
-from mxemu.tasks import run_tasks
+from mxemu.results.captures.record import Capture, header_fields
+from mxemu.tasks import Progress, run_tasks
 from mxemu.units.record import Unit
 
 

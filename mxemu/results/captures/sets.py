@@ -9,7 +9,7 @@ from mxemu.results.captures.record import Capture
 from mxemu.results.captures.stored import is_capture, open_capture, without_twins
 from mxemu.results.discover import Source, find_sources
 from mxemu.results.harness import Harness
-from mxemu.results.tally import Check, Mismatch, SeededSet, Tally
+from mxemu.results.tally import Mismatch, SeededSet, Tally, Work
 from mxemu.units.record import Unit
 
 
@@ -29,7 +29,7 @@ def _as_set(capture: Capture) -> SeededSet:
     return SeededSet(capture.path, labels, capture.signature.k, capture.count, checks, "probe captures")
 
 
-def _checks(capture: Capture, unit: Unit, show: int) -> Iterator[Check]:
+def _checks(capture: Capture, unit: Unit, show: int) -> Iterator[Work]:
     start = 0
     for part, size in enumerate([capture.vectors.size, *(chunk.cases for chunk in capture.chunks)]):
         yield size, partial(_check, capture, unit, part, start, show)

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from mxemu.errors import FileFormatError, InputError, InputTypeError
-from mxemu.files import PathLike
+from mxemu.errors import FileFormatError, InputError
+from mxemu.files import PathLike, checked_path
 from mxemu.formats import Array
 from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.protocol import digest
@@ -130,11 +130,9 @@ class Captures:
 
 
 def _existing(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputTypeError(f"captures are paths of files or folders, not {path!r}")
-    if not os.path.exists(path):
+    if not os.path.exists(found := checked_path(path)):
         raise FileFormatError(f"{path}: no such file or folder")
-    return Path(path)
+    return found
 
 
 def _signature(source: Capture | ResultSet) -> Signature:
