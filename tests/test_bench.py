@@ -26,7 +26,7 @@ def test_every_table_has_its_rows():
         {2, 4, 5, 6, 8, 10, 11, 14, 20},
     )
     assert [row["at_most"] for row in (*tables["sparse"], *tables["trees"])] == [1.4] * 4 + [40] * 2
-    assert [row["at_most"] for row in tables["data"]] == [1.5, 1.5, 1.5, 200, 1.5]
+    assert [row["at_most"] for row in tables["data"]] == [1.5, 1.5, 1.5, 200, 1.5, *[None] * 4]
     assert [row["at_most"] for row in tables["shapes"]] == [20, 20, 20, 10, 30] * 2
     assert [row["work"] for row in tables["ladder"]][:3] == ["reference", "general kernel", "SIMD"]
     assert all(row["value"] > 0 for name in ("rules", "scaling", "process") for row in tables[name])

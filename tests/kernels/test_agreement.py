@@ -113,7 +113,15 @@ def test_a_product_far_below_the_results_range_still_rounds_up(tmp_path):
     assert dot(unit, [27 << 7], [27 << 7], 0, scale_a=[27], scale_b=[27]) == 1
 
 
-@pytest.mark.parametrize("unit", [mxemu.unit("mi300x", "fp16"), mxemu.unit("mi300x", "fp8")], ids=str)
+@pytest.mark.parametrize(
+    "unit",
+    [
+        mxemu.unit("mi300x", "fp16"),
+        mxemu.unit("mi300x", "fp8"),
+        mxemu.unit("mi300x", "fp16").replace(align_bits=21),
+    ],
+    ids=str,
+)
 def test_a_late_c_at_every_distance_from_the_products(unit):
     """Ties, and the bits just below them, decide whether int32 was enough."""
     random = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mxemu.formats import FP64
 from mxemu.kernels.simd.floats import is_finite
-from mxemu.kernels.simd.guard import Form, accumulator_window, forms, growth, stays_finite
+from mxemu.kernels.simd.guard import Form, accumulator_window, forms, growth, keeps_specials
 from mxemu.kernels.simd.ir import (
     F32,
     F64,
@@ -83,7 +83,7 @@ def block_source(chain: Chain) -> str:
     waiting = ~found.all_nan
     for form in guarded:
         holds = found.close if form == Form.CLOSE else found.in_windows
-        if stays_finite(chain.unit):
+        if keeps_specials(chain.unit):
             with code.function.when(waiting & holds & found.some_finite), code.specials_set_aside(found):
                 code.advance(form)
         else:

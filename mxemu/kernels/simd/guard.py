@@ -5,7 +5,7 @@ import math
 from enum import IntEnum
 
 from mxemu.formats import FP16, FP64
-from mxemu.rules.datapath import Sum
+from mxemu.rules.datapath import Addend, Sum
 from mxemu.units.record import Unit
 
 MAX_CHUNK = 128
@@ -97,6 +97,16 @@ def stays_finite(unit: Unit) -> bool:
     """Whether, under the guard, no rounding can overflow or meet a subnormal."""
     rounds = (node.round for node in unit.datapath.sums if node.round)
     return all(how.format_in(unit.d_format) is not FP16 for how in rounds)
+
+
+def keeps_specials(unit: Unit) -> bool:
+    """Whether, under the guard, an infinite c stays as it is: no sum can overflow before c has joined it."""
+
+    def has_c(node: Sum) -> bool:
+        return any(has_c(x) if isinstance(x, Sum) else isinstance(x, Addend) for x in node.terms)
+
+    sums = unit.datapath.sums
+    return all(has_c(node) for node in sums if node.round and node.round.format_in(unit.d_format) is FP16)
 
 
 def accumulator_window(unit: Unit) -> tuple[float, float]:

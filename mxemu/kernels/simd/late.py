@@ -28,7 +28,8 @@ def suits(terms: Terms, node: Sum, parent: Sum) -> bool:
         return False
     number, c = terms.number(count), node.terms[1]
     return (
-        (number.value.type, number.bits) == (I32, _COUNT_BITS)
+        number.value.type == I32
+        and number.bits <= _COUNT_BITS
         and number.top is number.exponent
         and reach(count, terms.datapath, terms.unit.formats) <= _MOST_REACH
         and c in (Addend(bits=_C_BITS), Addend(bits=_C_BITS, drop=_C_BITS + 1))
@@ -45,15 +46,16 @@ def suits(terms: Terms, node: Sum, parent: Sum) -> bool:
 def late_sum(terms: Terms, node: Sum) -> Value:
     count, c = terms.number(node.terms[0]), terms.value(node.terms[1], F32)
     assert count.top is not None
+    units = count.value << _COUNT_BITS - count.bits
     top = maximum(count.top, binade(c) - _NEAR)
     shift = minimum(top - count.top, 31)
     scaled = c * power_of_two(_COUNT_BITS - top, F32)
     if node.terms[1].drop is not None:
         scaled = where(abs(scaled) < 0.5, 0, scaled)
-    total = count.value.shifted_down(shift) + to_int32(scaled, "rd")
+    total = units.shifted_down(shift) + to_int32(scaled, "rd")
 
     # Where bits were shifted out, c lies in [2^29, 2^30). The first cut keeps three of them. The second
     # keeps two if the total reaches 2^29, and one if it reaches 2^30.
-    lost = count.value << 1 << 31 - shift
+    lost = units << 1 << 31 - shift
     kept = lost >> (abs(total) >> 29) + 29
     return (total | minimum(kept, 1)).to(F32) * power_of_two(top - _COUNT_BITS, F32)
