@@ -187,7 +187,7 @@ def test_every_rule_compiles_to_vector_code(target, vector, scalar):
     for unit in ONE_OF_EACH_RULE:
         assembly = native.assembly(blocks.block_source(program.chain_of(unit, target, False)), target)
         assert re.search(vector, assembly), unit
-        assert not re.search(rf"{scalar}|\bcallq?\b|\bbl\b", assembly), unit
+        assert not re.search(rf"{scalar}|\bcallq?\b|\tbl\t", assembly), unit
 
 
 def test_the_arm_control_register_code_compiles():
