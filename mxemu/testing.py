@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.analysis.diagnosis import diagnose
 from mxemu.analysis.exact import as_float64, ulp_distance
@@ -25,10 +26,15 @@ _PLACES_SHOWN = 5
 _CHUNK = 1 << 20
 
 
-def assert_bitwise(actual: Any, expected: Any, *, any_nan: bool = False) -> None:
-    """Raise AssertionError unless two arrays or tensors have the same shape, dtype and bits.
+def assert_bitwise(actual: ArrayLike, expected: ArrayLike, *, any_nan: bool = False) -> None:
+    """Require the same shape, dtype and bits. So -0 differs from +0, and a NaN equals only the same NaN.
 
-    So -0 differs from +0, and a NaN equals only the same NaN, or with `any_nan` any other.
+    Args:
+        actual, expected: Arrays or tensors.
+        any_nan: Let any NaN equal any other.
+
+    Raises:
+        AssertionError: They differ. The message counts the differences, and shows the first few.
     """
     __tracebackhide__ = True
     left, right = as_array(actual, "actual"), as_array(expected, "expected")
@@ -38,14 +44,14 @@ def assert_bitwise(actual: Any, expected: Any, *, any_nan: bool = False) -> None
 
 
 def assert_gemm_sample(
-    actual: Any,
-    a: Any,
-    b: Any,
+    actual: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
     fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     samples: int = 1024,
-    seed: Any = 0,
+    seed: int | np.random.Generator | None = 0,
     any_nan: bool = False,
     plan: Plan | None = None,
     acc: FormatsLike | None = None,
@@ -56,8 +62,17 @@ def assert_gemm_sample(
 ) -> None:
     """`assert_bitwise` against `mxemu.gemm` at a seeded sample of the outputs. The rest are not computed.
 
-    It takes `gemm`'s arguments but `device`, and raises its errors. `out` defaults to the format of `actual`.
-    `samples` is the number of outputs, and `seed` chooses them.
+    Args:
+        actual: The kernel's output, as an array or a tensor.
+        a, b, fmt, arch, plan, acc, instruction, strict, threads, keywords: As in `gemm`, but for `device`.
+            `out` defaults to the format of `actual`.
+        samples: How many outputs to compare.
+        seed: Chooses them.
+        any_nan: Let any NaN equal any other.
+
+    Raises:
+        AssertionError: The shape or dtype is wrong, or a sampled output differs.
+        InputError: As `gemm` does.
     """
     __tracebackhide__ = True
     if not isinstance(samples, int | np.integer) or isinstance(samples, bool) or samples < 1:
@@ -77,9 +92,9 @@ def assert_gemm_sample(
 
 
 def assert_gemm_close(
-    actual: Any,
-    a: Any,
-    b: Any,
+    actual: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
     fmt: FormatsLike | None,
     arch: ArchLike | Sequence[ArchLike],
     *,

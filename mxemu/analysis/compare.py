@@ -191,9 +191,11 @@ def reasons(rows: Sequence[Comparison]) -> list[str]:
     leaders = {row.group: row.unit for row in reversed(rows)}
     earlier: dict[str, Datapath] = {}
     texts = []
-    for _, unit in sorted(leaders.items()):
+    for group, unit in sorted(leaders.items()):
         brief = step_in_brief(unit)
         other = str(earlier.setdefault(brief, unit.datapath)).splitlines()
         own = [line for line in str(unit.datapath).splitlines() if line not in other]
-        texts.append(f"{brief}; it has {' '.join(own[0].split())}" if own else brief)
+        text = f"{brief}; it has {' '.join(own[0].split())}" if own else brief
+        alike = all(step_in_brief(row.unit) == brief for row in rows if row.group == group)
+        texts.append(text if alike else f"{text} ({unit.arch}; other steps give the same bits on these data)")
     return texts

@@ -10,6 +10,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError
 from mxemu.formats import Array, Format
@@ -25,7 +26,7 @@ _SLAB = 1 << 13
 _TILE_EDGE = 256
 
 
-def exact_matmul(a: Any, b: Any, c: Any = None) -> Any:
+def exact_matmul(a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None) -> Any:
     """a @ b + c, summed exactly and rounded once to float64, nearest-even.
 
     Args:

@@ -125,7 +125,7 @@ def command(output: Path | None, force: bool, as_json: bool, **given: Any) -> No
             model = None if names.arch is None else arch_or_unit(names.arch)
             return _report(captures, libraries, model, names.instruction, output, force=force, **options)
     if output is None:
-        raise click.UsageError("give -o, the folder to write")
+        raise click.UsageError("give -o, the folder to write; or --here, to probe this machine's device")
     with locked(output):
         if mode in ("--runner", "--emulate"):
             return _ask(names, output, force=force, **options)

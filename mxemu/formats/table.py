@@ -96,6 +96,11 @@ def format_named(name: FormatLike, eight_bit: tuple[Format, Format] | None = Non
         return eight_bit[spelling == "bf8"]
     if spelling == "float8e4m3":
         raise InputError("float8_e4m3 has infinities and is no GPU's format; e4m3 is float8_e4m3fn")
+    if spelling.startswith(("mxfp", "nvfp")):
+        raise InputError(
+            f"{name!r} is a format together with block scales. Name the format, such as e2m1 or e4m3, and "
+            "give the scales, which mxemu.quantize makes (for compare, --scale ue8m0 or --scale ue4m3)"
+        )
     if spelling not in _BY_SPELLING:
         raise unknown_name("format", _spelling_of(name), FORMATS | INTEGER_FORMATS)
     return _BY_SPELLING[spelling]

@@ -47,7 +47,7 @@ class Comparison:
         lines = []
         for arch, name in self.first.items():
             verdict = (
-                f"parts from {self.reference} at {name}"
+                f"parts from {self.reference} at layer {name}"
                 if name
                 else f"equals {self.reference} in every layer"
             )

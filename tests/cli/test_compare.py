@@ -30,6 +30,11 @@ def test_with_no_arguments_it_shows_who_agrees_and_why_the_rest_do_not(monkeypat
     assert all(any(row["step"] in line for line in shown) for row in rows.values())
 
 
+def test_a_reason_names_its_architecture_where_others_agree_by_chance():
+    shown = " ".join(run("compare", "--fmt=fp8", "--shape=8x8x64", "--arch=mi300x,ieee,h100").split())
+    assert "(cdna3;" in shown and "(hopper;" not in shown
+
+
 def test_the_reason_follows_the_datapath(tmp_path):
     for name, align in {"narrow": "11, rz", "floored": "25, rz, floor=9"}.items():
         UNIT.with_datapath(f"d = p0..p15 + c align({align}) round(rz)\nnan = 0x7fffffff").save(
@@ -165,6 +170,7 @@ def test_outputs_that_overflow_are_counted_apart(tmp_path):
         ("--arch mi301", "unknown GPU 'mi301'"),
         ("--arch mi300x --fmt e4m3", "e4m3fnuz"),
         ("--fmt fp17", "unknown format 'fp17'"),
+        ("--fmt mxfp4", "--scale ue8m0"),
         ("--shape 4x4", "MxNxK"),
         ("--shape 0x4x4", "nothing to compare"),
         ("--shape 9999999x9999999x1", "GiB"),

@@ -27,7 +27,7 @@ def test_the_first_layer_that_parts_and_how_far():
     expected = (ours != theirs).double().mean(), (ours - theirs).norm() / theirs.norm()
     assert found.layers["2"][str(COARSE)] == pytest.approx(tuple(map(float, expected)))
     assert found.layers["1"][str(COARSE)] == (0, 0)
-    assert "parts from h100 at 2" in str(found) and "b200 equals h100" in str(found)
+    assert "parts from h100 at layer 2" in str(found) and "b200 equals h100" in str(found)
 
 
 class Gram(nn.Module):

@@ -6,6 +6,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.analysis.bounds.calls import of_any_order, of_chain, of_plan
 from mxemu.analysis.bounds.worst import worst_case
@@ -25,9 +26,9 @@ __all__ = ["error_bound", "worst_case"]
 
 
 def error_bound(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None,
     fmt: FormatsLike | None,
     arch: ArchLike,
     *,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.analysis.explain.account import chain_account, gemm_account
 from mxemu.analysis.explain.report import Explanation
@@ -23,9 +24,9 @@ from mxemu.units.record import Unit
 
 
 def explain(
-    a: Any,
-    b: Any,
-    c: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None,
     fmt: FormatsLike | None,
     arch: ArchLike | Sequence[ArchLike],
     *,
