@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from mxemu.analysis.diagnosis import diagnose
 from mxemu.analysis.exact import as_float64, ulp_distance
 from mxemu.analysis.request import listed_archs, possible_units
-from mxemu.errors import InputError, InputTypeError
+from mxemu.errors import InputError, InputTypeError, is_integer
 from mxemu.formats import Array, Format, FormatLike, FormatsLike, format_of_dtype
 from mxemu.kernels.operands import spans
 from mxemu.ops.arrays import as_array, checked_threads, warn
@@ -75,7 +75,7 @@ def assert_gemm_sample(
         InputError: As `gemm` does.
     """
     __tracebackhide__ = True
-    if not isinstance(samples, int | np.integer) or isinstance(samples, bool) or samples < 1:
+    if not is_integer(samples) or samples < 1:
         raise InputError(f"samples must be a positive integer, not {samples!r}")
     result = as_array(actual, "actual")
     problem = problem_of(

@@ -4,23 +4,16 @@ python tools/bench_bounds.py [SIZE]
 """
 
 import sys
-import time
-from collections.abc import Callable
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 import mxemu
+from mxemu.bench.timing import Call, best_times
 
 
-def cpu_seconds(call: Callable[[], object]) -> float:
-    """The best of three, so that the first call's compilation does not count."""
-    times = []
-    for _ in range(3):
-        start = time.process_time()
-        call()
-        times.append(time.process_time() - start)
-    return min(times)
+def cpu_seconds(call: Call) -> float:
+    return best_times(call, repeats=3, cpu=True)[0]
 
 
 def main(size: int = 1024) -> None:

@@ -3,14 +3,12 @@
 python tools/bench_quantize.py
 """
 
-import time
-import timeit
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 import mxemu
+from mxemu.bench.timing import Call, best_times
 from mxemu.ops.quantize import SCHEMES
 
 CASES = [
@@ -21,8 +19,8 @@ CASES = [
 ]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    return min(timeit.repeat(work, timer=time.process_time, repeat=3, number=1))
+def seconds(call: Call) -> float:
+    return best_times(call, repeats=3, cpu=True)[0]
 
 
 if __name__ == "__main__":

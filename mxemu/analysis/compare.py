@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mxemu.analysis.exact import as_float64, exact_error, exact_product, ulp_size
+from mxemu.analysis.exact import as_float64, exact_error, exact_product, ulp_size, word_values
 from mxemu.errors import InputError
-from mxemu.formats import FP32, TF32, Array, Format
+from mxemu.formats import TF32, Array, Format
 from mxemu.ops.arrays import operand_words
 from mxemu.ops.casting import cast
 from mxemu.ops.products import mfma
@@ -130,8 +130,7 @@ def _held(x: Array, units: Sequence[Unit], name: str) -> Array:
 
 def _as_read(x: Array, fmt: Format, scales: Array | None, unit: Unit, k_axis: int) -> Array:
     """The values that a unit multiplies: tf32 truncated, and each block times its scale."""
-    if fmt is TF32:
-        x = np.asarray(x.view(FP32.word_dtype) >> fmt.padding_bits << fmt.padding_bits).view(fmt.dtype)
+    x = word_values(x.view(fmt.word_dtype), fmt) if fmt is TF32 else x
     if scales is None or unit.scaling is None:
         return x
     blocks = np.arange(x.shape[max(k_axis, -x.ndim)]) // unit.scaling.block

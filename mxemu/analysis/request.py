@@ -11,10 +11,10 @@ from mxemu.ops.scales import are_instruction_scales
 from mxemu.units.architectures import Architecture
 from mxemu.units.lookup import ArchLike, chip_or_unit, is_capability
 from mxemu.units.plan import Plan
-from mxemu.units.record import Unit
+from mxemu.units.record import Unit, role_of
 
 
-def is_bare_chain(plan: object, keywords: Mapping[str, Any]) -> bool:
+def is_bare_chain(plan: Plan | Sequence[Plan] | None, keywords: Mapping[str, Any]) -> bool:
     """Whether `mfma` takes all that is given, so that c starts the chain. If not, the call is `gemm`'s."""
     given = {name for name, value in keywords.items() if value is not None}
     if are_instruction_scales(keywords.get("scale_a"), keywords.get("scale_b")):
@@ -41,14 +41,10 @@ def possible_units(
     if instruction is not None or not isinstance(chip, Architecture):
         return [usual]
     kin = chip.units_for((usual.a_format, usual.b_format))
-    return [usual, *(unit for unit in kin if _role(unit) == _role(usual))]
+    return [usual, *(unit for unit in kin if role_of(unit) == role_of(usual))]
 
 
 def given_epilogue(problem: Problem, unit: Unit, plan: Plan) -> Epilogue:
     """The epilogue's steps, on the numbers as they were given."""
     cast = problem.output(unit)._replace(rounding=plan.out_rounding)
     return Epilogue.of(problem.epilogue(unit, plan).working, problem.terms_for(unit), cast, plan.after_cast)
-
-
-def _role(unit: Unit) -> tuple[object, ...]:
-    return unit.c_format, unit.d_format, unit.scaling, unit.sparsity

@@ -30,14 +30,14 @@ class Measurement(NamedTuple):
         return too_high or (self.at_least is not None and self.value < self.at_least)
 
 
-def best_times(*calls: Call, repeats: int) -> list[float]:
+def best_times(*calls: Call, repeats: int, cpu: bool = False) -> list[float]:
     """Each call's shortest time. The calls take turns, so that a slow spell of the machine hits all alike."""
-    best = [float("inf")] * len(calls)
+    best, clock = [float("inf")] * len(calls), time.process_time if cpu else time.perf_counter
     for _ in range(repeats):
         for index, call in enumerate(calls):
-            start = time.perf_counter()
+            start = clock()
             call()
-            best[index] = min(best[index], time.perf_counter() - start)
+            best[index] = min(best[index], clock() - start)
     return best
 
 

@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 from mxemu.formats import FP32, INT32, Array, Format
 from mxemu.kernels.operands import Operands, spans
 from mxemu.kernels.parallel import Checkpoint
-from mxemu.units.record import Unit
+from mxemu.units.record import Unit, saturates
 
 
 @cache
@@ -28,14 +28,12 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoi
     """Set the words d[..., i, j]."""
     largest = _magnitude(unit.a_format) * _magnitude(unit.b_format)
     exact_run = (2 << FP32.fraction_bits) // largest // unit.step * unit.step
-    assert unit.datapath.root.round
-    saturates = unit.datapath.root.round.over == "saturate"
     total = d.view(np.int32)
     total[...] = c.view(np.int32)
     for ks in spans(operands.a.shape[-1], exact_run):
         checkpoint()
         room = INT32.largest - (ks.stop - ks.start) * largest
-        if not saturates or max(int(total.max()), -int(total.min())) <= room:
+        if not saturates(unit) or max(int(total.max()), -int(total.min())) <= room:
             np.add(total, _product(unit, operands, ks), out=total, dtype=np.int32, casting="unsafe")
             continue
         for start in range(ks.start, ks.stop, unit.step):

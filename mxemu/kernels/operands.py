@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from types import EllipsisType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,3 +86,11 @@ class Operands(NamedTuple):
 def spans(size: int, length: int) -> Iterator[slice]:
     """range(size) in runs of `length`."""
     return (slice(start, min(start + length, size)) for start in range(0, size, length))
+
+
+def distinct(x: Any, whole: int | None = None) -> Any:
+    """An array or a tensor without the repetitions that broadcasting made, except along the axis `whole`."""
+    strides = list(x.strides if isinstance(x, np.ndarray) else x.stride())
+    if whole is not None:
+        strides[whole] = 1
+    return x[tuple(slice(None) if stride else slice(1) for stride in strides)]

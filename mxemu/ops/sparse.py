@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, InputTypeError
 from mxemu.formats import Array, Format, Specials
-from mxemu.kernels.operands import Operands, spans
+from mxemu.kernels.operands import Operands, distinct, spans
 from mxemu.ops.arrays import as_array
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.record import Sparsity, Unit
@@ -30,7 +30,7 @@ def sparse_operands(
         return dense
     offsets = _offsets(unit, dense.a, kept, recorded)
     stored = (*dense.a.shape[:-1], offsets.shape[-1])
-    a, b = _padded(_distinct(dense.a), -1), _padded(_distinct(dense.b, -2), -2)
+    a, b = _padded(distinct(dense.a, -1), -1), _padded(distinct(dense.b, -2), -2)
     return Operands(
         a=np.broadcast_to(_gathered(a, offsets), stored),
         b=np.broadcast_to(b, (*dense.b.shape[:-2], b.shape[-2], dense.b.shape[-1])),
@@ -50,7 +50,7 @@ def _offsets(unit: Unit, a: Array, kept: ArrayLike | None, recorded: bool) -> Ar
     pattern = unit.sparsity
     if pattern is None:
         raise InputError(f"kept is for sparse instructions, and {unit} is dense{_sparse_sibling(unit)}")
-    nonzero = np.packbits(_is_nonzero(_padded(_distinct(a), -1), unit.a_format), -1, bitorder="little")
+    nonzero = np.packbits(_is_nonzero(_padded(distinct(a, -1), -1), unit.a_format), -1, bitorder="little")
     defaults = _default_offsets(pattern)
     if kept is None:
         offsets = defaults.view(np.uint32).take(np.ascontiguousarray(nonzero)).view(np.uint8)
@@ -88,14 +88,6 @@ def _gathered(a: Array, offsets: Array) -> Array:
 def stored_count(k: int, pattern: Sparsity) -> int:
     """How many entries a row of k stores. A last group that is cut short stores as many as a whole one."""
     return -(-k // (pattern.of * pattern.run)) * pattern.keeps * pattern.run
-
-
-def _distinct(x: Array, k_axis: int = -1) -> Array:
-    """Without the repetitions that broadcasting made, except along K."""
-    whole = k_axis % x.ndim
-    return x[
-        tuple(slice(None) if stride or axis == whole else slice(1) for axis, stride in enumerate(x.strides))
-    ]
 
 
 def _padded(words: Array, axis: int) -> Array:

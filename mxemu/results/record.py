@@ -10,7 +10,7 @@ from mxemu.errors import FileFormatError, InputError, unknown_name
 from mxemu.formats import FP32, INT32, Array, Format
 from mxemu.matrices.words import ANY_NAN, ANY_ZERO
 from mxemu.units.lookup import unit
-from mxemu.units.record import Scaling, Unit
+from mxemu.units.record import Scaling, Unit, saturates
 
 ORIGINS = ("hardware", "model")
 EVIDENCE_KINDS = ("raw", "stated", "paper")
@@ -58,7 +58,7 @@ class Labels:
     def of(cls, chosen: Unit, **others: Any) -> "Labels":
         """A unit's architecture, instruction and formats, with the device, origin and so on as given."""
         names = ("arch", "instruction", "a_format", "b_format", "c_format", "d_format", "scaling")
-        switches: dict[str, Any] = {"sparse": chosen.sparsity is not None, "saturate": _saturates(chosen)}
+        switches: dict[str, Any] = {"sparse": chosen.sparsity is not None, "saturate": saturates(chosen)}
         return cls(**{name: getattr(chosen, name) for name in names} | switches | others)
 
     @property
@@ -106,11 +106,6 @@ class Labels:
             raise InputError(f"{chosen} is dense, and these results are sparse")
         # A unit that the user gave is checked as it is.
         return chosen.replace(overflow="saturate") if self.saturate and not isinstance(arch, Unit) else chosen
-
-
-def _saturates(chosen: Unit) -> bool:
-    rounding = chosen.datapath.root.round
-    return chosen.d_format.is_integer and rounding is not None and rounding.over == "saturate"
 
 
 class Tiles(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -188,6 +189,17 @@ class Unit:
             raise InputError(f"scales are ue8m0 or ue4m3, per 16, 32 or 64 k, not {scaling}")
         if FP64 in inputs or self.d_format is INT32:
             raise InputError(f"{self.formats_label} takes no block scales")
+
+
+def role_of(unit: Unit) -> Hashable:
+    """Equal for units that take the same operands and give the same format, whatever their arithmetic."""
+    return unit.a_format, unit.b_format, unit.c_format, unit.d_format, unit.scaling, unit.sparsity
+
+
+def saturates(unit: Unit) -> bool:
+    """Whether an integer unit clamps its sums, where others wrap."""
+    last = unit.datapath.root.round
+    return unit.d_format.is_integer and last is not None and last.over == "saturate"
 
 
 @lru_cache(maxsize=4096)

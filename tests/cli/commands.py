@@ -1,16 +1,29 @@
 """Running the command line in this process, which shares compiled kernels between tests."""
 
 import json
+import shlex
 
 from click.testing import CliRunner
 
 from mxemu.cli import main
 
 
-def run(*arguments, status=0):
+def invoked(*arguments, status=0):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
-    return result.stdout
+    return result
+
+
+def mxemu_command(line, status=0):
+    return invoked(*shlex.split(line), status=status)
+
+
+def probe(line, status=0):
+    return mxemu_command(f"probe {line}", status)
+
+
+def run(*arguments, status=0):
+    return invoked(*arguments, status=status).stdout
 
 
 def report(*arguments, status=0):
@@ -19,7 +32,6 @@ def report(*arguments, status=0):
 
 def refusal(*arguments):
     """The one message that bad input gets."""
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert (result.exit_code, result.stdout) == (2, ""), result.output
-    assert result.stderr.count("Error: ") == 1, result.stderr
+    result = invoked(*arguments, status=2)
+    assert result.stdout == "" and result.stderr.count("Error: ") == 1, result.output
     return result.stderr.partition("Error: ")[2].strip()

@@ -21,7 +21,7 @@ from mxemu.probes import suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import EmulatedRunner, RunnerError, _split
 from mxemu.results.captures import full
-from tests.probes.command import probe
+from tests.cli.commands import probe
 
 UNIT = mxemu.unit("v100", "fp16")
 SIGNATURE = Signature.of(UNIT)

@@ -21,7 +21,7 @@ from mxemu.results.captures.check import Check, model_for, result_labels
 from mxemu.results.captures.record import Chunk
 from mxemu.results.captures.report import report
 from mxemu.results.captures.stored import open_capture
-from tests.probes.command import mxemu_command
+from tests.cli.commands import mxemu_command
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -1,3 +1,4 @@
-from tests.probes.kits.conftest import built, gpu, in_an_empty_folder, server
+from tests.probes.conftest import in_an_empty_folder
+from tests.probes.kits.conftest import built, gpu, server
 
 __all__ = ["built", "gpu", "in_an_empty_folder", "server"]

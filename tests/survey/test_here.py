@@ -14,7 +14,7 @@ from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.survey import workshop
 from mxemu.survey.here import probe_here
-from tests.probes.command import mxemu_command, probe
+from tests.cli.commands import mxemu_command, probe
 from tests.probes.kits.mock.kit import UNITS
 
 UNIT = mxemu.unit("h100", "tf32")

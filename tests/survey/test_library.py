@@ -14,7 +14,7 @@ from mxemu.formats import BF16, E4M3FNUZ, FP32, TF32
 from mxemu.results.captures.library import INPUT_FORMATS, Gemm, read_library
 from mxemu.survey.library import Library, record_library
 from mxemu.survey.schedules import schedules
-from tests.probes.command import probe
+from tests.cli.commands import probe
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "library-capture-v1.library.json"
 SMALL = [(40, 48, 256)]

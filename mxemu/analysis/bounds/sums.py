@@ -15,7 +15,7 @@ from mxemu.kernels.operands import spans
 from mxemu.ops.gemm.chains import Words, scale_blocks
 from mxemu.ops.gemm.problem import working_format
 from mxemu.units.plan.schedule import Chain, Schedule
-from mxemu.units.record import Unit
+from mxemu.units.record import Unit, saturates
 
 # Outputs go in squares that stay in the cache.
 _TILE_EDGE = 192
@@ -159,17 +159,17 @@ class _Tile:
             steps = unit.products_in(-(-ks[span].size // depth) * depth) // unit.step
             m = _partial_sums(total, part)
             if unit.d_format.is_integer:
-                error = np.maximum(total.error, m - unit.d_format.largest) if _saturates(unit) else ZERO
+                error = np.maximum(total.error, m - unit.d_format.largest) if saturates(unit) else ZERO
             else:
                 error = after_steps(total.error, step_loss(unit), steps, self._extent(unit, m, part, start))
             total = total.plus(part)._replace(error=error)
-        return total.rounded(unit.d_format) if unit.d_format.is_integer and not _saturates(unit) else total
+        return total.rounded(unit.d_format) if unit.d_format.is_integer and not saturates(unit) else total
 
     def _shuffled(self, ks: Array, start: Start = _NOTHING) -> Ball:
         total, result = self._products(ks), self.units[0].d_format
         m = _partial_sums(Ball(ZERO, ZERO), total) + start.room
         if result.is_integer:
-            clamped = any(map(_saturates, self.units)) & (m > result.largest)
+            clamped = any(map(saturates, self.units)) & (m > result.largest)
             return total.rounded(result).widened(np.where(clamped, np.inf, 0))
 
         def error_on(unit: Unit) -> Array:
@@ -205,8 +205,3 @@ def _partial_sums(before: Ball, part: Ball) -> Array:
     """
     middle = abs(before.value + part.value / 2)
     return np.asarray(middle + part.mass * (0.5 + 2 * SLACK) + 2 * SLACK * before.mass)
-
-
-def _saturates(unit: Unit) -> bool:
-    last = unit.datapath.root.round
-    return last is not None and last.over == "saturate"

@@ -7,11 +7,6 @@ from tests.probes.kits.mock import kit
 from tests.probes.kits.mock.device import MockGpu
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
     return kit.build(tmp_path_factory.getbasetemp() / "mock-kit")

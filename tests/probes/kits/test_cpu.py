@@ -8,7 +8,7 @@ import pytest
 
 import mxemu
 from mxemu.probes import kits, suites
-from tests.probes.command import mxemu_command, probe
+from tests.cli.commands import mxemu_command, probe
 from tests.probes.kits.tools import arm_runner, program, run
 
 pytestmark = pytest.mark.slow

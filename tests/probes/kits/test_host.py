@@ -15,7 +15,7 @@ from mxemu.probes import kits, protocol, suites
 from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import RunnerError
 from mxemu.results.captures import full
-from tests.probes.command import probe
+from tests.cli.commands import probe
 from tests.probes.kits.mock.kit import MOCK, RECIPES, UNITS, name_of
 from tests.probes.kits.tools import program, run
 

@@ -14,7 +14,8 @@ from mxemu.probes.cases import Signature, emulate
 from mxemu.probes.runner import EmulatedRunner
 from mxemu.probes.vectors import questions
 from mxemu.results.captures import full
-from tests.probes.command import probe
+from tests.cli.commands import probe
+from tests.probes.conftest import in_an_empty_folder  # noqa: F401
 
 V100 = mxemu.unit("v100", "fp16")
 EMULATE = "--emulate v100 --fmt fp16 --cases 300 -o out"
