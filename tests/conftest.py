@@ -36,6 +36,31 @@ def paper_tables():
     return _shared("paper-tables")
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    """A real Dask cluster: worker processes on loopback, with no dashboard."""
+    from distributed import LocalCluster
+
+    with LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        processes=True,
+        host="127.0.0.1",
+        dashboard_address=None,
+        # Even without a dashboard, the scheduler's HTTP server would listen on every interface.
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    ) as started:
+        yield started
+
+
+@pytest.fixture
+def scheduler(cluster):
+    """The cluster's address, for a test that must give it work."""
+    before = cluster.scheduler.n_tasks
+    yield cluster.scheduler_address
+    assert cluster.scheduler.n_tasks > before, "nothing ran on the cluster"
+
+
 def _fail_skips_in_ci(report):
     if report.skipped and os.environ.get("MXEMU_NO_SKIPS"):
         report.outcome = "failed"

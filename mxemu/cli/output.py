@@ -26,12 +26,12 @@ def note(text: object) -> None:
     click.echo(plain(text), err=True)
 
 
-def say(text: str, indent: str = "", *, in_pipe: int = 80) -> None:
+def say(text: str, indent: str = "", *, in_pipe: int = 80, err: bool = False) -> None:
     """Paragraphs, wrapped to the terminal or else to `in_pipe`. Wrapped lines start with `indent`."""
     width = shutil.get_terminal_size((in_pipe, 24)).columns
     # A long path stays whole, so that it can be copied.
     wrap = textwrap.TextWrapper(width, "", indent, break_on_hyphens=False, break_long_words=False)
-    click.echo("\n".join(map(wrap.fill, plain(text).split("\n"))))
+    click.echo("\n".join(map(wrap.fill, plain(text).split("\n"))), err=err)
 
 
 def print_table(

@@ -1,7 +1,5 @@
 """`mxemu study`."""
 
-import shutil
-import textwrap
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import groupby
@@ -12,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from mxemu.cli.names import listed
-from mxemu.cli.output import json_option, note, plain, print_json, print_table, progress_bar
+from mxemu.cli.output import json_option, note, plain, print_json, print_table, progress_bar, say
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
 from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
@@ -63,7 +61,7 @@ def _count_option(flag: str, low: int, high: int, default: int, text: str) -> De
     return click.option(flag, type=_Count(low, high), default=default, metavar="N", help=text)
 
 
-@click.group(context_settings={"show_default": True}, subcommand_metavar="NAME [OPTIONS]")
+@click.group(context_settings={"show_default": True}, options_metavar="", subcommand_metavar="NAME [OPTIONS]")
 def command() -> None:
     """Run a cross-vendor accuracy study, with a figure and a report.
 
@@ -184,7 +182,9 @@ def stencil(**options: Any) -> None:
 @click.option("--perplexity", is_flag=True, help="Measure perplexity instead. A quantised format implies it.")
 @_count_option("--tokens", 1, 10**7, Perplexity.tokens, "The most tokens on which to measure perplexity.")
 def llm(model: str, text: str, text_file: str | None, perplexity: bool, **options: Any) -> None:
-    """A language model's layers, greedy text, loss or perplexity (needs the torch extra).
+    """A language model's layers, text, loss or perplexity.
+
+    Needs the torch extra.
 
     --perplexity also takes fp8, bf8, int8, mxfp8, mxfp8-e5m2, mxfp6-e2m3, mxfp6-e3m2, mxfp4 and nvfp4. By
     default it runs bf16, fp8, mxfp8, mxfp4 and nvfp4 on each of H100, B200, MI300X and MI355X that has them.
@@ -231,10 +231,10 @@ def _run(
         archs, fmts, instruction, *defaults, acc=acc, schemes=kind is Perplexity, objection=kind.objection
     )
     for reason in skipped:
-        _note(f"Skipped: {reason}")
+        say(f"Skipped: {reason}", "  ", err=True)
     study = kind(targets=tuple(targets), **settings)
     for remark in study.remarks():
-        _note(remark)
+        say(remark, "  ", err=True)
     with progress_bar(kind.name) as advance:
         outcome = run_study(
             study, output, scheduler=scheduler, workers=workers, force=force, progress=advance
@@ -248,7 +248,7 @@ def _run(
         counts = {"points": outcome.points, "resumed": outcome.resumed, "skipped": skipped}
         print_json({"study": kind.name, **counts, "files": files, "caption": caption, "summary": table})
         return
-    click.echo("\n".join(_lines(caption)))
+    say(caption)
     _print_sections(table, kind.sections)
     earlier = f", {outcome.resumed} of them from an earlier run" if outcome.resumed else ""
     click.echo(plain(f"\nPoints: {outcome.points}{earlier}. Report: {files['report']}"))
@@ -261,15 +261,3 @@ def _print_sections(table: list[Row], headings: tuple[str, ...]) -> None:
         if section:
             click.echo(f"\n{section}")
         print_table(names, [[shown(row[name]) for name in names] for row in rows], right=numbers)
-
-
-def _lines(text: str) -> list[str]:
-    width = shutil.get_terminal_size().columns
-    return textwrap.wrap(
-        plain(text), width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
-
-
-def _note(text: str) -> None:
-    for line in _lines(text):
-        note(line)

@@ -65,6 +65,7 @@ class Llm(Study[tuple[str, Target]]):
     default_archs = ("hopper", "cdna3")
     default_fmts = ("bf16",)
     default_workers = 1
+    sections = ("fmt",)
 
     model: str = "distilbert/distilgpt2"
     revision: str

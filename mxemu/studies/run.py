@@ -1,6 +1,5 @@
 """Runs a study into a folder, going on from whatever an earlier run left there."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from mxemu.files import PathLike, locked
 from mxemu.studies.folder import FIGURES, REPORT, RESULTS, Folder
 from mxemu.studies.report import as_csv, as_html
 from mxemu.studies.study import Row, Study
-from mxemu.tasks import open_executor, run_tasks
+from mxemu.tasks import Progress, open_executor, run_tasks
 
 
 class Outcome(NamedTuple):
@@ -29,7 +28,7 @@ def run_study(
     scheduler: str | None = None,
     workers: int | None = None,
     force: bool = False,
-    progress: Callable[[float, float], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
 ) -> Outcome:
     import_extra("matplotlib", "plot")
     from mxemu.studies.plots import rendered

@@ -4,21 +4,6 @@ import pytest
 from click.testing import CliRunner
 
 from mxemu.cli import main
-from tests.studies.cluster import local_cluster
-
-
-@pytest.fixture(scope="package")
-def cluster():
-    with local_cluster() as started:
-        yield started
-
-
-@pytest.fixture
-def scheduler(cluster):
-    """The cluster's address, for a test that must give it work."""
-    before = cluster.scheduler.n_tasks
-    yield cluster.scheduler_address
-    assert cluster.scheduler.n_tasks > before, "nothing ran on the cluster"
 
 
 @pytest.fixture(autouse=True)
