@@ -8,7 +8,7 @@ from typing import Any
 
 from mxemu.refinement.discovery.moves import ALIGNMENTS, Layout, Move, Places, grouped, inner_round, valid
 from mxemu.refinement.discovery.trees import Change, nodes_of, plain, rebuilt, summing, unrolled
-from mxemu.rules.datapath import Addend, Align, Datapath, Round, Sum, Term
+from mxemu.rules.datapath import MAX_STEP, Addend, Align, Datapath, Round, Sum, Term
 
 _MOST_TRANSPLANTS = 250
 _NEW_ALIGN = Align(24)
@@ -21,12 +21,7 @@ def regular_shapes(layout: Layout) -> Iterator[Move]:
         yield from _second_stages(layout, scope)
     for scope in layout.shared:
         yield from _groupings(layout, scope)
-    # What looks like a step may end in a wider rounding than the real one.
-    for tree in valid(unrolled, layout.tree, 2) if 2 * layout.tree.step <= layout.signature.k else ():
-        inner = tuple(
-            place for place, node in enumerate(nodes_of(tree)[:-1]) if getattr(node.term, "round", None)
-        )
-        yield Move.over(tree, inner, layout.roundings(last=False))
+    yield from _longer_steps(layout)
 
 
 def irregular_shapes(layout: Layout) -> Iterator[Move]:
@@ -40,6 +35,18 @@ def irregular_shapes(layout: Layout) -> Iterator[Move]:
     ]
     for place, members in layout.some(groups, 40):
         yield from _regrouped(layout, {place: [members]}, thorough=False)
+
+
+def _longer_steps(layout: Layout) -> Iterator[Move]:
+    """What looks like a step may be part of one: it may end in a wider rounding, or without a flush of c."""
+    steps = layout.signature.k // layout.tree.step
+    for times in range(2, min(steps, MAX_STEP // layout.tree.step) + 1):
+        for tree in valid(unrolled, layout.tree, times) if times == 2 or steps % times == 0 else ():
+            *inner, last = (
+                place for place, node in enumerate(nodes_of(tree)) if getattr(node.term, "round", None)
+            )
+            yield Move.over(tree, (last,), {"flush_c": Datapath.allowed("flush_c")})
+            yield Move.over(tree, tuple(inner), layout.roundings(last=False))
 
 
 def _second_stages(layout: Layout, scope: Places) -> Iterator[Move]:

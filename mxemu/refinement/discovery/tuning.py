@@ -7,7 +7,7 @@ from mxemu.refinement.discovery.moves import ALIGNMENTS, WIDTHS, Layout, Move, P
 from mxemu.refinement.discovery.trees import SETTINGS, with_field
 from mxemu.rules.datapath import Align, Datapath, Round
 
-_OFFSETS = sorted(range(-8, 9), key=abs)
+_OFFSETS = sorted(range(-16, 17), key=abs)
 _WIDE = Align(48)
 
 

@@ -82,6 +82,12 @@ def test_a_nan_that_wins_across_additions_makes_them_one_step():
     assert discovered(made("\n".join(lines), 2)).unit.step == 2
 
 
+def test_a_chain_that_flushes_only_its_first_c_is_one_step():
+    lines = ["s0 = p0 + c", "s1 = p1 + s0", "d = p2 + s1"]
+    text = "\n".join([*(f"{line}  round(rne)" for line in lines), "flush_c = signed"])
+    assert discovered(made(text, 3)).unit.step == 3
+
+
 @pytest.mark.slow
 def test_a_capture_s_structural_questions_give_an_irregular_order(tmp_path):
     sums = ("p4 + p1", "c + p5", "s1 + p0", "p2 + p3", "s0 + s3")
