@@ -95,7 +95,10 @@ def plans(size: int) -> Iterator[bool]:
 
 
 def identify() -> Iterator[bool]:
-    """On the operands of an MI300X's published figure, told neither the chip nor the conversion."""
+    """On the operands of an MI300X's published figure, not told the chip.
+
+    Where a plan matches it is not told of tf32 either. A verdict is on the format that is claimed.
+    """
     import torch
 
     generator = torch.Generator().manual_seed(8888)
@@ -116,7 +119,7 @@ def identify() -> Iterator[bool]:
     for name, (d, has_match) in outputs.items():
         choices_of.cache_clear()
         start = time.process_time()
-        found = mxemu.identify(a, b, None, d, "fp32", threads=1)
+        found = mxemu.identify(a, b, None, d, "fp32" if has_match else "tf32", threads=1)
         seconds = time.process_time() - start
         outcome = "matched" if found.matches else found.diagnosis.verdict
         print(f"{name:<32}{seconds:5.1f} s of CPU, {found.tried:>7,} candidates: {outcome}")

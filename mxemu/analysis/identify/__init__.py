@@ -69,7 +69,7 @@ def identify(
         exhaustive: Confirm every candidate, even where the data let very many match.
         seed: Chooses the outputs on which candidates are tried first.
         progress: Called with (done, total) after each kind of plan.
-        **keywords: `gemm`'s, as the call had them. `out` defaults to the format of d.
+        keywords: `gemm`'s, as the call had them. `out` defaults to the format of d.
 
     Returns:
         The matches; or else the nearest misses, and a diagnosis.
