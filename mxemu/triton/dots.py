@@ -78,6 +78,8 @@ class Instruction(NamedTuple):
 @cache
 def instruction_for(arch: str, lowering: Lowering, depth: int, scaling: Scaling | None = None) -> Instruction:
     """The catalogue's unit for a dot over `depth` k."""
+    if lowering.family == "fma" and lowering.takes_scales:
+        raise InputError(f"this release of Triton cannot compile this tl.dot_scaled for {arch}")
     if lowering.family == "fma":
         return Instruction(unit("ieee", (lowering.a, lowering.b), acc=lowering.d), None)
     chosen = _unit_for(arch, lowering, scaling)

@@ -106,7 +106,8 @@ def launches(gpu):
     for fmt, rows in (("fp16", 64), ("bf16", 16), ("fp32", 64), (eight_bit, 64), (eight_bit, 16)):
         yield matmul_kernel, (*matrices(fmt, k=64), d, 64, 64, 64, rows, 64, 64)
     words = torch.zeros(128, 128, dtype=torch.uint8)
-    for fmt in ("e5m2", "e2m1"):
+    # Triton 3.7 cannot compile the scaled kernel for gfx942.
+    for fmt in () if gpu == "mi300x" and triton.__version__.startswith("3.7") else ("e5m2", "e2m1"):
         yield scaled_kernel, (words, words, words, words, d, 128, fmt, 32)
 
 

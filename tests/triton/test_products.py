@@ -1,5 +1,7 @@
 """Kernels against `gemm` and `mfma`. This compares model with model: no GPU ran these kernels."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import mxemu
 from mxemu import Plan
+from mxemu.errors import InputError
 from mxemu.triton import emulate
 from tests.triton.kernels import attention_kernel, matmul, matrices, same_bits, scaled_kernel
 
@@ -172,8 +175,11 @@ def test_dot_scaled(gpu, fmt, block):
     given = [torch.from_numpy(x.view(np.uint8)) for x in scales]
     given = given if block == 32 else [x.view(torch.float8_e4m3fn) for x in given]
     d = torch.empty(128, 128)
-    with emulate(gpu):
+    fails = gpu == "mi300x" and triton.__version__.startswith("3.7")
+    with pytest.raises(InputError, match="cannot compile") if fails else nullcontext(), emulate(gpu):
         scaled_kernel[(1,)](tensor(a), given[0], tensor(b), given[1], d, 256, fmt, block)
+    if fails:
+        return
     if gpu in ("b200", "mi355x", "rtx5090"):
         wanted = torch.from_numpy(mxemu.mfma(a, b.T, None, fmt, gpu, scale_a=scales[0], scale_b=scales[1].T))
     else:

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mxemu.errors import InputTypeError, MxemuError, import_extra, unknown_name
+from mxemu.kernels import engine
 from mxemu.kernels.float_mode import ieee_mode
+from mxemu.kernels.operands import Operands
+from mxemu.units.lookup import unit
 
 if TYPE_CHECKING:
     import torch
@@ -49,15 +52,22 @@ class Device(NamedTuple):
             return
         interpreter = import_extra("triton.runtime.interpreter", "triton")
         builder = interpreter.interpreter_builder
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
         with _INTERPRETER, ieee_mode(), np.errstate(all="ignore"):
-            options, builder.options = (
-                builder.options,
-                dataclasses.replace(builder.options, sanitize_overflow=False),
-            )
+            stock = vars(builder).copy()
+            vars(builder).update(options=options, create_fma=_interpreted_fma)
             try:
                 interpreter.GridExecutor(_function(source), [], (programs,))(*arguments)
             finally:
-                builder.options = options
+                builder.__dict__ = stock
+
+
+def _interpreted_fma(x: Any, y: Any, z: Any) -> Any:
+    """The interpreter's own rounds twice in Triton 3.7."""
+    values = np.array(np.broadcast_arrays(x.data, y.data, z.data))
+    a, b, c = values.view(f"u{values.itemsize}").reshape(3, -1, 1, 1)
+    d = engine.multiply(unit("ieee", values.dtype), Operands(a, b), c)
+    return type(z)(d.view(values.dtype).reshape(values.shape[1:]), z.dtype)
 
 
 def device_named(device: DeviceLike) -> Device | None:
