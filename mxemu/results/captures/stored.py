@@ -76,9 +76,15 @@ def without_twins(captures: Iterable[Capture]) -> list[Capture]:
 
 
 class Captures:
-    """Files or folders of results: probe captures, and everything else that `mxemu verify` reads.
+    """Stored results, as a source of answers for `refine`.
 
     Only formats and words are passed on. What the files say of their device and instruction is not.
+
+    Args:
+        paths: Files or folders: probe captures, and everything else that `mxemu verify` reads.
+
+    Raises:
+        FileFormatError: A path does not exist.
     """
 
     def __init__(self, paths: Iterable[PathLike] | PathLike) -> None:
