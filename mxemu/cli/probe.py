@@ -12,9 +12,9 @@ from click.core import ParameterSource
 
 from mxemu.cli import probe_here, probe_library
 from mxemu.cli.names import arch_or_unit
-from mxemu.cli.output import force_option, json_option, plain, print_json, progress_bar, say
+from mxemu.cli.output import force_option, json_option, plain, print_json, progress_bar
 from mxemu.cli.probe_names import Names
-from mxemu.cli.probe_report import report_on
+from mxemu.cli.probe_report import print_prose, report_on
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.errors import FileFormatError
 from mxemu.files import locked, refuse_overwrite
@@ -214,7 +214,7 @@ def _write_folder(
         print_json({**report, "files": sorted(folder.contents)})
     else:
         subject = folder.subjects[0] if len(folder.subjects) == 1 else f"{len(folder.subjects)} units"
-        say(f"Wrote {folder.kind} for {subject} to {path}.")
+        print_prose(f"Wrote {folder.kind} for {subject} to {path}.")
         click.echo(plain(folder.advice))
 
 

@@ -43,9 +43,13 @@ class RunnerError(InputError):
 class Runner:
     """A command that is run as `argv REQUEST ANSWER` for each batch of cases, without a shell.
 
-    `argv` is a list, a path, or one string that is split as a shell would split it. A batch that
-    takes more than `timeout` seconds is stopped, along with every process that it started. So is one
-    that is still running when this process is killed.
+    Args:
+        argv: A list, a path, or one string that is split as a shell would split it.
+        timeout: The seconds after which a batch is stopped, along with every process that it started. So
+            is one that is still running when this process is killed.
+
+    Raises:
+        InputError: The command names no program, or the timeout is not a positive number.
     """
 
     def __init__(self, argv: Sequence[PathLike] | PathLike, *, timeout: float = 60.0) -> None:
