@@ -14,6 +14,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
 from mxemu.formats import Array
 from mxemu.studies.looks import Look, legend_name, looks_of
@@ -34,7 +35,7 @@ _STYLE = {
 _METADATA = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 _PANEL_INCHES = (3.9, 2.7)
 _MARKER_GAP_INCHES = 0.11
-_LANE_INCHES = 0.1
+_LANE_INCHES = 0.11
 _NOTE = (
     "Markers are measured points. Curves that coincide take turns, or are rings.\n"
     "Log axes leave out zeros, and signed ones are linear near 0."
@@ -78,12 +79,12 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
 
     curves = [[_curves(panel, looks, dashes) for panel in row] for row in grid]
     lanes = [max(sum(bool(curve.lost.size) for curve in own) for own in row) for row in curves]
-    heights = [_PANEL_INCHES[1] + _LANE_INCHES * count for count in lanes]
+    height = sum(_PANEL_INCHES[1] + (_LANE_INCHES * (count + 3) if count else 0) for count in lanes)
     across = max(map(len, grid))
     legend_height = 0.23 * sum(name.count("\n") + 1 for name in legend)
-    size = (max(_PANEL_INCHES[0] * across, 5.5) + 2.6, max(sum(heights), 3.6, legend_height) + 0.9)
+    size = (max(_PANEL_INCHES[0] * across, 5.5) + 2.6, max(height, 3.6, legend_height) + 0.9)
     figure = Figure(size, layout="constrained")
-    cells = figure.add_gridspec(len(grid), across, height_ratios=heights)
+    cells = figure.add_gridspec(len(grid), across)
     for down, row in enumerate(grid):
         # Neighbours that plot the same quantity share its axis.
         sharing: dict[str, dict[Axes, list[_Curve]]] = defaultdict(dict)
@@ -98,9 +99,11 @@ def draw(title: str, grid: list[list[Panel]]) -> Figure:
             _set_scales(axes, panel, np.array(values, float))
             _draw_lines(axes, own)
             sharing[panel.y_label][axes] = own
-        for label, lost_label in {panel.y_label: panel.lost_label for panel in row}.items():
-            _draw_lost(sharing[label], lost_label)
-            for axes, own in sharing[label].items():
+            if lanes[down]:
+                _draw_lost(axes, own, lanes[down], panel.lost_label)
+        # Which markers would cover each other is known only once every neighbour has set the limits.
+        for neighbours in sharing.values():
+            for axes, own in neighbours.items():
                 _draw_markers(axes, own)
     figure.suptitle(title, fontsize=14, wrap=True)
     if any(panel.x_scale != "names" for panel in panels):
@@ -169,26 +172,18 @@ def _draw_markers(axes: Axes, curves: list[_Curve]) -> None:
             _mark(axes, curve, point[None], markerfacecolor="none", **ring)
 
 
-def _draw_lost(sharing: dict[Axes, list[_Curve]], label: str) -> None:
+def _draw_lost(axes: Axes, curves: list[_Curve], lanes: int, label: str) -> None:
     """Points with no finite value go in a band above the scale, where each curve has a lane."""
-    losing = {axes: [curve for curve in curves if curve.lost.size] for axes, curves in sharing.items()}
-    if not (lanes := max(map(len, losing.values()), default=0)):
-        return
-    scale = _PANEL_INCHES[1] / (_PANEL_INCHES[1] + 1.3 * _LANE_INCHES * (lanes + 3))
-    first = next(iter(sharing))
-    (bottom, top), to_linear = first.get_ylim(), first.yaxis.get_transform()
-    first.set_yticks([tick for tick in first.get_yticks() if bottom <= tick <= top])
-    first.yaxis.set_minor_locator(NullLocator())
-    low, high = to_linear.transform([bottom, top])
-    first.set_ylim(bottom, to_linear.inverted().transform([low + (high - low) / scale])[0])
-
-    heights = np.linspace(1, scale, lanes + 4)
-    for axes, curves in losing.items():
-        axes.fill_between([0, 1], scale, 1, transform=axes.transAxes, color="#ededed", zorder=1.6)
-        axes.text(0.02, heights[1:3].mean(), label, transform=axes.transAxes, va="center", fontsize=9)
-        for curve, height in zip(curves, heights[3:], strict=False):
-            places = np.column_stack([curve.lost, np.full(curve.lost.size, height)])
-            _mark(axes, curve, places, transform=axes.get_xaxis_transform(), markersize=5)
+    inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, axes.transAxes)
+    place = blended_transform_factory(axes.transAxes, inches_above)
+    band = axes.inset_axes((0, 0, 1, _LANE_INCHES * (lanes + 3)), transform=place, sharex=axes)
+    band.set(facecolor="#ededed", ylim=(lanes, -2.5), yticks=[])
+    band.xaxis.set_visible(False)
+    band.set_title(axes.get_title(), parse_math=False)
+    axes.set_title("")
+    band.text(0.02, -1.4, label, transform=band.get_yaxis_transform(), va="center", fontsize=9)
+    for lane, curve in enumerate(curve for curve in curves if curve.lost.size):
+        _mark(band, curve, np.column_stack([curve.lost, np.full(curve.lost.size, lane)]), markersize=5)
 
 
 def _mark(axes: Axes, curve: _Curve, points: Array, **changes: Any) -> None:

@@ -14,14 +14,9 @@ from mxemu.units.architectures import ARCHITECTURES
 FILES = [f"run{number}/the-same-long-folder-name/unit.json" for number in range(12)]
 
 
-def markers(axes, arch, *, on_scale=True):
+def markers(axes, arch):
     lines = [line for line in axes.lines if line.get_color() == LOOKS[arch].colour]
-    return {
-        tuple(xy)
-        for line in lines
-        if (line.get_transform() == axes.transData) == on_scale
-        for xy in line.get_xydata()
-    }
+    return {tuple(point) for line in lines for point in line.get_xydata()}
 
 
 def test_every_architecture_has_its_own_colour_and_marker():
@@ -45,7 +40,7 @@ def test_curves_that_coincide_all_show():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.slow
-@pytest.mark.parametrize("values", [(0, 0), (np.nan, np.inf), (1e-300, -np.inf), (-1,)])
+@pytest.mark.parametrize("values", [(0, 0), (np.nan, np.inf), (1e-300, -np.inf), (-1,), (1e200, np.inf)])
 def test_any_values_can_be_drawn(values, figures):
     rows = [{"arch": "hopper", "x": x, "y": y} for x, y in enumerate(values, 1)]
     panels = [Panel("", rows, "x", "y", "x", scale, y_scale=scale) for scale in ("log", "symlog")]
@@ -77,10 +72,9 @@ def test_a_solve_that_did_not_converge_has_no_count_of_iterations():
     assert [row["converged"] for row in rows] == [1, 1, 0, 1]
     axes = draw("", study.panels(rows)).axes[0]
     assert markers(axes, "hopper") == {(10, rows[0]["iterations"])}
-    ((condition, height),) = markers(axes, "hopper", on_scale=False)
-    assert condition == 10**6
-    assert axes.transLimits.transform((0, max(axes.get_yticks())))[1] < height < 1
-    assert not markers(axes, BASELINE, on_scale=False)
+    (band,) = axes.child_axes
+    assert [condition for condition, _ in markers(band, "hopper")] == [10**6]
+    assert not markers(band, BASELINE)
 
 
 @pytest.mark.slow
