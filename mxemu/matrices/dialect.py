@@ -2,91 +2,94 @@
 
 import csv
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from mxemu.matrices.options import SETTLE_DECIMAL, Options
-from mxemu.matrices.text import PADDING, Line, fault, quoted
-from mxemu.matrices.words import looks_numeric
+from mxemu.matrices.text import PADDING, Line, doubt, fault, quoted
+from mxemu.matrices.words import looks_like_word, looks_numeric
 
 # What stands around a row that was written as code.
-_FRAME = re.compile(r"^\s*(\w+\s*=\s*)?[\[{]+|[\]}]+[,;]?$")
+_FRAME = re.compile(r"^\s*(\w+\s*=\s*|(array|tensor)\()?[\[{]+|[\]}]+\)?[,;]?$")
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
-_MARKED = re.compile(r"[+-]?\d*([,.])\d+([eE][+-]?\d+)?")
-_SPACED_NUMBER = re.compile(r"(?!0\d\d)([^,]*|[+-]?\d+,\d+([eE][+-]?\d+)?)")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_MARKED = re.compile(r"[+-]?\d*[,.]\d+([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. ]\d{3})+")
 
 
 def split_cells(text: str, separator: str | None) -> list[str]:
-    """A row's cells without quotes, padding or empty ones at the end. None separates by white space."""
+    """A row's cells without quotes, padding or separators at its end. None separates by white space."""
     text = _bare(text)
-    is_plain = separator or (text.isascii() and '"' not in text and not re.search(r" 0\d\d", text))
+    is_plain = separator or (text.isascii() and not re.search(r'"| 0\d\d', text))
     cells = text.split(separator) if is_plain else _SPACED.findall(text)
     if separator and '"' in text:
         with suppress(csv.Error):
             cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True, strict=True))
-    cells = [cell.strip(PADDING + "'\"") for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells or [""]
+    return [cell.strip(PADDING + "'\"") for cell in cells] or [""]
 
 
 def _bare(text: str) -> str:
-    return (_FRAME.sub("", text) if "[" in text or "]" in text else text).rstrip(";")
+    return (_FRAME.sub("", text) if "[" in text or "]" in text else text).rstrip(",;|" + PADDING)
 
 
-def find_dialect(path: Path, sample: Sequence[Line], options: Options) -> tuple[str | None, str]:
+def find_dialect(path: Path, sample: list[Line], options: Options) -> tuple[str | None, str]:
     """The separator and the decimal mark, from rows of mostly numbers: titles can hold any character."""
     rows = [line for line in sample if _is_numeric(line.text)] or sample[-1:]
-    if any(";" in _bare(line.text) for line in rows if "[" in line.text):
-        raise fault(path, rows[0].number, "a matrix written as code; put each row on its own line")
-    above = [line.text for line in sample if line < rows[0]]
-    separator = _separator(path, rows, options.decimal or ("." if options.bits else None), above)
-    if options.decimal:
-        return separator, options.decimal
-    marked: dict[str, list[tuple[int, str]]] = {",": [], ".": []}
-    for line in rows:
-        for match in filter(None, map(_MARKED.fullmatch, split_cells(line.text, separator))):
-            marked[match[1]].append((line.number, match[0]))
-    if marked[","] and marked["."]:
-        (number, comma), (_, point) = marked[","][0], marked["."][0]
-        cause = f"{quoted(comma)} has a comma and {quoted(point)} a point"
-        raise fault(path, number, f"{cause}; use one decimal mark, and no thousands separators")
+    for number, text in rows:
+        if ("[" in text and ";" in _bare(text)) or ("[[" in text and "]" not in text):
+            raise fault(path, number, "a matrix written as code; put each row on its own line")
+    header = "".join([line.text for line in sample if line < rows[0]][-1:])
+    decimal = options.decimal or ("." if options.bits else None)
+    separator = _separator([line.text for line in rows[-20:]], header, decimal)
+    if decimal:
+        return separator, decimal
+    if separator == "," and (names := header.count(",") + 1) == 1:
+        _check_lone_column(path, rows, sure=".csv" in path.name.lower() and not header)
+    elif separator == "," and all(re.fullmatch(rf"(-?\d+,\d+,){{{names}}}", f"{x.text},") for x in rows):
+        doubt(path, rows[0].number, f"two integers to each name of the header; decimal commas need quotes")
+    cells = [(line.number, cell) for line in rows for cell in split_cells(line.text, separator)]
+    commas, points = ([(n, x) for n, x in cells if mark in x and _MARKED.fullmatch(x)] for mark in ",.")
+    if commas and points:
+        cause = f"{quoted(commas[0][1])} has a comma and {quoted(points[0][1])} a point"
+        raise fault(path, commas[0][0], f"{cause}; use one decimal mark, and no thousands separators")
     # Where cells end in semicolons it is the point that usually marks thousands.
-    doubtful = marked["." if separator == ";" else ","]
-    if doubtful and all(_GROUPED.fullmatch(cell) for _, cell in doubtful):
-        cause = f"the mark in {quoted(doubtful[0][1])} could be for decimals or thousands"
-        raise fault(path, doubtful[0][0], f"{cause}; remove thousands separators, or {SETTLE_DECIMAL}")
-    return separator, "," if marked[","] else "."
+    if (marked := points if separator == ";" else commas) and all(_GROUPED.fullmatch(x) for _, x in marked):
+        cause = f"the mark in {quoted(marked[0][1])} could be for decimals or thousands"
+        raise fault(path, marked[0][0], f"{cause}; remove thousands separators, or {SETTLE_DECIMAL}")
+    return separator, "," if commas else "."
 
 
 def _is_numeric(text: str) -> bool:
-    words = re.findall(r"[^\s,;|\"'\[\]]+", text)
+    words = re.findall(r"[^\s,;|\"'\[\]]+", text)[:1000]
     return 2 * sum(map(looks_numeric, words)) > len(words)
 
 
-def _separator(path: Path, rows: Sequence[Line], decimal: str | None, above: list[str]) -> str | None:
-    texts = [re.sub('"[^"]*"', "0", _bare(line.text)) for line in rows]
-    whole = "\n".join(texts)
-    if found := next((separator for separator in ";|" if separator in whole), None):
-        return found
-    if re.search(r"\t *[^\s]", whole) and not re.search(r",[ \t]", whole):
-        # Tabs only align columns where spaces separate some, or where they only indent.
-        aligning = re.search(r"[\d.] +[+-]?\.?\d(?!\d\d\b)", whole) and "," not in whole
-        return None if aligning or not any("\t" in text.strip() for text in texts + above[-1:]) else "\t"
-    if "," not in whole:
-        return None
-    if decimal:
-        return "," if decimal == "." or any('"' in line.text for line in rows) else None
-    if not all(map(_SPACED_NUMBER.fullmatch, whole.split())):
-        return ","
-    if any(len(text.split()) > 1 for text in texts):
-        return None
-    # In a .csv file 1,5 is two integers, unless a row reads as 1,05 or -0,5 do, or the header has one name.
-    odd = re.search(r",0\d|^ *-0,|,\d{5}|^[^,\n]+$", whole, re.MULTILINE) or (above and "," not in above[-1])
-    if (odd or ".csv" not in path.name.lower()) and "." not in whole:
+def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
+    """A semicolon or a bar, or else whichever of tab, comma and space leaves the least that is garbled."""
+    whole = "".join(re.sub('"[^"]*"', "0", _bare(text)).strip() for text in rows)
+    present = {";": ";" in whole, "|": "|" in whole, "\t": "\t" in whole + header.strip()}
+    present[","] = "," in whole and (decimal != "," or '"' in "".join(rows))
+    candidates, commas = [*filter(present.get, present), None], decimal != "."
+
+    def garbled(cell: str) -> bool:
+        if cell[:1].isalpha():
+            return " " in cell and looks_like_word(cell.split()[0], None)
+        return not (looks_numeric(cell) or _GROUPED.fullmatch(cell) or (commas and _MARKED.fullmatch(cell)))
+
+    def cost(separator: str | None) -> int:
+        return sum(len(cell) for row in rows for cell in split_cells(row, separator)[:50] if garbled(cell))
+
+    return candidates[0] if candidates[0] in (";", "|") else min(candidates, key=cost)
+
+
+def _check_lone_column(path: Path, rows: list[Line], *, sure: bool) -> None:
+    """1,5 is two integers, or a number of a spreadsheet's one column. `sure` is the convention of .csv."""
+    texts = [line.text.strip() for line in rows]
+    if all(re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", text) for text in texts):
         line = next(line for line in rows if "," in line.text)
-        raise fault(path, line.number, f"{quoted(line.text)} could be two numbers or one; {SETTLE_DECIMAL}")
-    return ","
+        cause = f"{quoted(line.text)} could be two numbers or one"
+        if not sure or any(re.search(r",0\d|^-0,|,\d{5}|^[^,]+$", text) for text in texts):
+            raise fault(path, line.number, f"{cause}; {SETTLE_DECIMAL}")
+        # Nobody means decimals by an example such as 1,2 / 3,4, or by zeros and ones.
+        if (digits := "".join(texts).replace(",", "")) not in "0123456789" and digits.strip("01"):
+            doubt(path, line.number, f"{cause}, and is read as two; {SETTLE_DECIMAL}")

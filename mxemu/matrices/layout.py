@@ -1,128 +1,163 @@
-"""Where the numbers of a text matrix begin: below any title and header, and beside any row labels."""
+"""Where the numbers of a text table begin: below any title and header, and beside any row labels.
+
+A cell is a number, a name, or neither. Only names are ever skipped unasked, so a mistyped or missing
+number, which is neither, stays among the data and is reported there.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from mxemu.errors import InputError
 from mxemu.matrices.dialect import split_cells
-from mxemu.matrices.headings import IsNumber, counts_up, is_heading, is_name
 from mxemu.matrices.options import SETTLE_HEADER, SETTLE_LABELS, Options
 from mxemu.matrices.text import Line, fault, quoted
 from mxemu.matrices.words import looks_like_word, looks_numeric
 
-_INDEX = re.compile("index|idx|id|row", re.IGNORECASE)
+IsNumber = Callable[[str], bool]
+
+# A name begins with a letter, perhaps in a legacy encoding, or is the rule under a header.
+_NAME = re.compile(r"\W*([^\W\d¼-¾⅐-⅞]|\ufffd{2}).*|[-=:+]{3,}")
+_STAND_IN = re.compile(
+    r"""\W*(n[./]?[ad]|nat|null|none|nil|missing|masked|undefined|true|false|err:\d+|(?-i:ERR(OR)?))\W*
+    | \W*(inf|infinity|[qs]?nan)\b.* | \#.*[!?]                 # with a stray sign or word; #DIV/0!
+    | ([^\s=_]{1,12}\ ?[+-]?\d+|[lo])([.,]\d+(e[+-]?\d+)?\)?|\.\))   # EUR 1.5, tensor(1.), l.5
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _NEAR_WORD = re.compile(r"(?=.*[\W\d_])\W*([\da-f]{2}|[\da-f]\S[\da-f])\S*", re.IGNORECASE)
 
 
-class Layout(NamedTuple):
-    headings: int
-    """How many rows lie above the data."""
-    labelled: bool
-    width: int
+def _is_name(cell: str, is_number: IsNumber) -> bool:
+    return bool(_NAME.fullmatch(cell)) and not _STAND_IN.fullmatch(cell) and not is_number(cell)
 
 
-class _Row(NamedTuple):
-    line: Line
-    cells: list[str]
+def _are_names(cells: list[str], is_number: IsNumber = looks_numeric) -> bool:
+    return all(_is_name(cell, is_number) for cell in cells)
 
 
-def find_layout(path: Path, sample: Sequence[Line], separator: str | None, options: Options) -> Layout:
-    """From a file's first rows. Whatever could be data is data, or an error that names the option."""
-    rows = [_Row(line, split_cells(line.text, separator)) for line in sample]
-    last, is_number = rows[-1].cells, _number_test(rows, options)
-    start = next((i for i, row in enumerate(rows) if not is_heading(row.cells, last, is_number)), len(rows))
-    if options.header is False:
-        start = min(start, next(i for i, row in enumerate(rows) if len(row.cells) == len(last)))
-    if start == len(rows):
-        raise InputError(f"it has no row of numbers; the last row is {quoted(sample[-1].text)}")
+def counts_up(cells: list[str]) -> bool:
+    """Whether cells read 0, 1, 2, ... or 1, 2, 3, ..."""
+    return bool(cells) and any(all(cell == str(n) for n, cell in enumerate(cells, first)) for first in (0, 1))
 
-    def labelled_below(start: int) -> bool:
-        heading = rows[start - 1] if start and options.header is not False else None
-        labels = options.labels
-        return _has_labels(path, heading, rows[start:], is_number) if labels is None else labels
 
-    above, first = rows[start - 1].cells if start else [], rows[start]
-    has_header = len(above) == len(last) or (len(above) == len(last) - 1 > 0 and labelled_below(start))
+def _whole(cells: Iterable[str]) -> bool:
+    return all(cell.lstrip("+-").isdigit() for cell in cells)
+
+
+def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
+    """Whether a row above the data is a title or a header. `last` is a row of the data."""
+    places, expected = [i for i, cell in enumerate(cells) if is_number(cell)], sum(map(is_number, last))
+    named, labels = ([_is_name(cell, is_number) for cell in row] for row in (cells, last))
+    if len(cells) == len(last):
+        return not places and any(named[labels[0] and not all(labels) :])
+    if not places:
+        return any(named) or any(re.search(r"[^\W\d]{4}", cell) for cell in cells)
+    # A title may hold a date or a seed. A row with one bad cell has all its other numbers, and is no prose.
+    numbers, words = len(places), sum(named) - sum(labels)
+    lacks_numbers = numbers < expected - ("=" not in cells) and 2 * numbers <= len(cells) and any(named)
+    numbered = words >= numbers >= expected and all(named[i - 1] and cells[i].isdigit() for i in places)
+    return places[0] > 0 and (lacks_numbers or numbered or words > 2 * numbers)
+
+
+def find_layout(path: Path, lines: list[Line], separator: str | None, options: Options) -> tuple[int, bool]:
+    """How many of a file's first lines lie above the data, and whether its rows have labels."""
+    rows = [split_cells(line.text, separator) for line in lines]
+    width, is_number = len(rows[-1]), _number_test(rows, options)
+    start = 0
+    for index, row in enumerate(rows):
+        if options.header is False and len(row) == width:
+            break
+        if is_heading(row, rows[-1], is_number):
+            start = index + 1
+        # A line that could be a labelled row with a cell too few or too many is a title if a header follows.
+        elif index or len(row) == width or len(rows[1]) != width or not _is_name(row[0], is_number):
+            break
+
+    def labelled() -> bool:
+        if start == len(rows):
+            raise InputError(f"it has no row of numbers; the last row is {quoted(lines[-1].text)}")
+        if options.labels is not None or len(rows[start]) < 2:
+            return bool(options.labels)
+        return _has_labels(path, lines, rows, start, options.header is not False, is_number)
+
+    above = len(rows[start - 1]) if start else 0
+    has_header = above == width or (above == width - 1 > 0 and labelled())
     if _is_pandas_header(rows[start:]) if options.header is None else options.header and not has_header:
         start, has_header = start + 1, True
-    if start == len(rows):
-        raise InputError("it has a header and no row of numbers")
-
-    labelled, width = labelled_below(start), len(rows[start].cells)
-    data = [row.cells[labelled:] for row in rows[start:]]
-    if options.header is None and not has_header and _may_be_header(data):
-        cause = f"{quoted(first.line.text)} could be column labels or data"
-        raise fault(path, first.line.number, f"{cause}; {SETTLE_HEADER}")
+    skip = labelled()
+    line, data = lines[start], [row[skip:] for row in rows[start:]]
+    if options.header is None and not has_header and _may_be_header(data, options):
+        raise fault(path, line.number, f"{quoted(line.text)} could be column labels or data; {SETTLE_HEADER}")
     # Commas and spaces also occur in titles, so for them a longer heading proves nothing by itself.
-    if len(above) > width and (separator not in (None, ",") or first.line.text.endswith(",")):
-        raise fault(path, first.line.number, f"{width} entries, where the header has {len(above)}")
-    if width == labelled:
-        raise fault(path, first.line.number, "it has a label and no numbers")
-    return Layout(start, labelled, width - labelled)
+    if above > len(rows[start]) and (separator not in (None, ",") or line.text.endswith(",")):
+        raise fault(path, line.number, f"{len(rows[start])} entries, where the header has {above}")
+    if not data[0]:
+        raise fault(path, line.number, "it has a label and no numbers")
+    return start, skip
 
 
-def _number_test(rows: list[_Row], options: Options) -> IsNumber:
+def _number_test(rows: list[list[str]], options: Options) -> IsNumber:
     """b8 or face is a name above decimal numbers, and data among bit patterns, even with a slip in it."""
-    last = rows[-1].cells
+    last, fmt, has_words = rows[-1], options.fmt, options.bits
     lone = len(last) == 1 or (len(last) == 2 and not looks_like_word(last[0], None, short=True))
-    cells = [x for row in rows for x in row.cells[len(last) > 1 :] if looks_numeric(x.replace(",", "."))]
-    others = sum(not looks_like_word(cell, options.fmt) for cell in cells)
-    has_words = others <= bool(options.fmt and cells[1:]) if options.bits is None else options.bits
+    if has_words is None:
+        cells = [x for row in rows for x in row[len(last) > 1 : 50] if looks_numeric(x.replace(",", "."))]
+        others = sum(not looks_like_word(x.zfill(2 if fmt and _whole(last) else 0), fmt) for x in cells)
+        # Without a format, a1 a2 or a0 b0 are far likelier names than bit patterns.
+        ends = [x[1:] for x in chain(*rows) if looks_like_word(x, None) and not x.isdigit()]
+        names = not fmt and all(end.isdigit() and int(end) <= len(ends) for end in ends)
+        has_words = others <= bool(fmt and cells[1:]) and not names
 
     def is_number(cell: str) -> bool:
-        is_word = looks_like_word(cell, options.fmt) or (lone and bool(_NEAR_WORD.fullmatch(cell)))
+        is_word = looks_like_word(cell, fmt) or (lone and bool(_NEAR_WORD.fullmatch(cell)))
         return looks_numeric(cell.replace(",", ".")) or (has_words and is_word)
 
     return is_number
 
 
-def _integers(rows: Sequence[Sequence[str]]) -> list[bool]:
-    return [cell.lstrip("+-").isdigit() for cells in rows for cell in cells]
-
-
-def _is_pandas_header(rows: list[_Row]) -> bool:
+def _is_pandas_header(rows: list[list[str]]) -> bool:
     """An empty corner and then 0, 1, 2, above rows that could not follow a row with a missing number."""
-    (corner, *columns), below = rows[0].cells, [row.cells for row in rows[1:]]
-    if corner or not counts_up(columns) or not below:
+    if len(rows) < 2 or rows[0][0] or not counts_up(rows[0][1:]):
         return False
-    firsts = [cells[0] for cells in below]
-    if not any(map(looks_numeric, firsts)) or (counts_up(firsts) and firsts[0] == columns[0]):
+    firsts, origin = [row[0] for row in rows[1:]], rows[0][1]
+    filtered = origin == "0" and _whole(firsts) and not _whole(chain(*rows[1:]))
+    return filtered or not any(map(looks_numeric, firsts)) or (counts_up(firsts) and firsts[0] == origin)
+
+
+def _may_be_header(data: list[list[str]], options: Options) -> bool:
+    """pandas heads its columns 0, 1, 2 and people 1, 2, 3 or a1, a2, but data can begin that way too."""
+    first, rest = data[0], list(chain(*data[1:]))
+    if len(first) > 1 and not options.bits and counts_up([x[1:] if x[:1].isalpha() else "" for x in first]):
         return True
-    return columns[0] == "0" and all(_integers([firsts])) and not all(_integers(below))
-
-
-def _may_be_header(data: list[list[str]]) -> bool:
-    """pandas heads its columns 0, 1, 2 and people 1, 2, 3, but small examples begin that way too."""
-    first, rest = data[0], data[1:]
-    if not counts_up(first) or counts_up([cell for cells in data for cell in cells]):
+    if not counts_up(first) or counts_up(first + rest):
         return False
     if first[0] == "0":
-        return len(first) > 2 or not all(_integers(rest))
-    return len(first) > 2 and not any(_integers(rest))
+        return len(first) > 2 or not _whole(rest)
+    return len(first) > 2 and not any(_whole([cell]) for cell in rest)
 
 
-def _has_labels(path: Path, heading: _Row | None, rows: list[_Row], is_number: IsNumber) -> bool:
-    (line, cells), firsts = rows[0], [row.cells[0] for row in rows]
-    names, width = heading.cells if heading else [], len(cells)
-    distinct, whole = len(set(firsts)) == len(firsts), all(_integers([firsts]))
-    if width < 2:
-        return False
-    if len(names) == width and names[0] in ("", "Unnamed: 0"):
+def _has_labels(
+    path: Path, lines: list[Line], rows: list[list[str]], start: int, headed: bool, is_number: IsNumber
+) -> bool:
+    line, width, firsts = lines[start], len(rows[start]), [row[0] for row in rows[start:]]
+    names, distinct = rows[start - 1] if start and headed else [], len(set(firsts)) == len(firsts)
+    corner = names[0].lower() if len(names) == width else None
+    if corner in ("", "unnamed: 0"):
         # pandas and R leave the corner empty, whatever their labels are.
-        sure = whole or not any(map(is_number, firsts))
-    elif len(rows) > 1 and all(is_name(first, is_number) for first in firsts):
+        sure = _whole(firsts) or not any(map(is_number, firsts))
+    elif len(firsts) > 1 and _are_names(firsts, is_number):
         sure = distinct
-    elif len(names) == width and _INDEX.fullmatch(names[0]) and whole and distinct:
-        sure = counts_up(firsts)
-    elif whole and re.fullmatch(r' *"\d+"[^"]+', line.text):
+    elif corner in ("index", "idx", "id", "row") and _whole(firsts) and distinct:
+        sure = counts_up(firsts) and "col" not in names
+    elif _whole(firsts) and re.fullmatch(r' *"\d+"[^"]+', line.text):
         sure = True  # R quotes its labels, and not its numbers.
-    elif heading and len(names) == width - 1 and counts_up(firsts) and _could_head(names, is_number):
+    elif len(names) == width - 1 and counts_up(firsts) and (counts_up(names) or _are_names(names)):
         # Both also leave the corner out. Unlike a title, such a header is aligned, or reads V1 V2.
-        aligned = len(heading.line.text) == len(line.text) and heading.line.text.startswith("  ")
+        aligned = len(heading := lines[start - 1].text) == len(line.text) and heading.startswith("  ")
         sure = aligned or counts_up([name.lstrip("VX") for name in names])
-        if not sure and all(_integers([row.cells for row in rows])):
+        if not sure and _whole(chain(*rows[start:])):
             return False
     else:
         return False
@@ -130,7 +165,3 @@ def _has_labels(path: Path, heading: _Row | None, rows: list[_Row], is_number: I
         cause = f"the first column ({', '.join(map(quoted, firsts[:3]))}) could be row labels or data"
         raise fault(path, line.number, f"{cause}; {SETTLE_LABELS}")
     return True
-
-
-def _could_head(names: list[str], is_number: IsNumber) -> bool:
-    return counts_up(names) or all(re.search(r"\w", name) and not is_number(name) for name in names)

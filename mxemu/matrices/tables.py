@@ -7,22 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from mxemu.errors import FileWarning, InputError
+from mxemu.errors import InputError
 from mxemu.formats import Array, Format
 from mxemu.matrices.dialect import find_dialect, split_cells
 from mxemu.matrices.layout import find_layout
 from mxemu.matrices.npy import check_size
 from mxemu.matrices.options import GIVE_FORMAT, SETTLE_BITS, SETTLE_HEADER, Options
-from mxemu.matrices.text import Line, Lines, batches, content, fault, quoted
+from mxemu.matrices.text import Line, Lines, batches, content, described, doubt, fault, quoted
 from mxemu.matrices.words import FieldError, looks_like_word, parse_values, parse_words
-from mxemu.ops.arrays import warn
 
 _SAMPLE_LINES = 200
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _PREFIXED = re.compile(r"0[xX][0-9a-fA-F]+|0[bB][01]{4,}")
 # Octave says only in comments that its rows are not those of one matrix.
-_OCTAVE = re.compile(r"\s*# (name: \w+$|ndims: |type: .*(matrix|scalar|range|struct|cell|string))")
-_NOT_PLAIN = re.compile("# (ndims|type: .*(sparse|diag|permut|range|struct|cell|string))")
+_OCTAVE = re.compile(r"\s*[#%] (name: \w+$|ndims: |type: .*(matrix|scalar|range|struct|cell|string))")
+_NOT_PLAIN = re.compile(" (ndims|type: .*(sparse|diag|permut|range|struct|cell|string))")
 
 
 def read_text_matrix(path: Path, options: Options) -> tuple[Array, list[str]]:
@@ -35,23 +34,19 @@ def read_text_matrix(path: Path, options: Options) -> tuple[Array, list[str]]:
         if not sample:
             raise InputError("it has no row of numbers")
         separator, decimal = find_dialect(path, sample, options)
-        headings, labelled, width = find_layout(path, sample, separator, options)
-        data = chain(sample[headings:], rows)
-        matrix = read_rows(path, data, width, options, separator, decimal, labelled)
-    skipped = [f"line {line.number} ({quoted(line.text.strip())})" for line in sample[:headings]]
-    if labelled:
-        skipped.append(f"the row labels ({quoted(split_cells(sample[headings].text, separator)[0])}, ...)")
-    if sample[headings].text.endswith(","):
-        skipped.append("an empty last column")
+        start, labelled = find_layout(path, sample, separator, options)
+        first, cells = sample[start], split_cells(sample[start].text, separator)
+        width = len(cells) - labelled
+        matrix = read_rows(path, chain(sample[start:], rows), width, options, separator, decimal, labelled)
     # pandas writes a row of NaN as bare separators, and a spreadsheet a wide number as hashes.
     for kind, line in hollow.items():
-        if width == 1 if kind == "hashes" else line > sample[headings]:
-            cause = f"{quoted(line.text)} is skipped; if it is a row, fill it with numbers"
-            warn(f"{path}, line {line.number}: {cause}", FileWarning)
+        if width == 1 if kind == "hashes" else line > first:
+            doubt(path, line.number, f"{quoted(line.text)} is skipped; if it is a row, fill it with numbers")
     if options.header is None and _begins_with_size(matrix):
-        cause = f"{quoted(sample[headings].text)} is read as data, and could be the size of the rest"
-        warn(f"{path}, line {sample[headings].number}: {cause}; {SETTLE_HEADER}", FileWarning)
-    return matrix, skipped
+        cause = f"{quoted(first.text)} is read as data, and could be the size of the rest"
+        doubt(path, first.number, f"{cause}; {SETTLE_HEADER}")
+    skipped = described(sample[:start]) + [f"the row labels ({quoted(cells[0])}, ...)"] * labelled
+    return matrix, skipped + ["an empty last column"] * first.text.endswith(",")
 
 
 def _rows(lines: Lines, hollow: dict[str, Line]) -> Iterator[Line]:
@@ -96,7 +91,7 @@ def read_rows(
             cells += row
         try:
             if not parts:
-                fmt = _format_of_words(path, cells, options)
+                fmt = _format_of_words(path, first, cells, options)
             parts.append(parse_words(cells, fmt).view(fmt.dtype) if fmt else parse_values(cells, decimal))
         except FieldError as error:
             index, column = divmod(error.index, width)
@@ -108,14 +103,11 @@ def read_rows(
 
 
 def _advice(options: Options, on_top: bool, at_left: bool = False) -> str:
-    offers = {
-        "--header skips a first row": on_top and options.header is None,
-        "--labels skips a first column": at_left and options.labels is None,
-    }
-    return "".join(f"; {offer}" for offer, applies in offers.items() if applies)
+    header = "; --header skips a first row" * (on_top and options.header is None)
+    return header + "; --labels skips a first column" * (at_left and options.labels is None)
 
 
-def _format_of_words(path: Path, cells: list[str], options: Options) -> Format | None:
+def _format_of_words(path: Path, line: int, cells: list[str], options: Options) -> Format | None:
     """The format, if the cells are bit patterns, and None if they are values."""
     fmt, bits = options.fmt, options.bits
     if bits is False:
@@ -135,12 +127,16 @@ def _format_of_words(path: Path, cells: list[str], options: Options) -> Format |
     if digits in (8, 16, 32, 64) or (digits in (2, 4, 6) and re.search("(?i)e| 0", " " + " ".join(cells))):
         raise FieldError(0, f"{cause}; {SETTLE_BITS}")
     if fmt and digits == 2 * fmt.dtype.itemsize and fmt.bits >= 6:
-        warn(f"{path}: {cause}, and is read as a value; {SETTLE_BITS}", FileWarning)
+        doubt(path, line, f"{cause}, and is read as a value; {SETTLE_BITS}")
     return None
 
 
 def _begins_with_size(matrix: Array) -> bool:
-    count, width = matrix.shape[0] - 1, matrix.shape[1]
-    if matrix.dtype != np.float64 or count < 2 or sorted(matrix[0, :3]) not in ([count], sorted([count, 2])):
+    """Whether the first row counts the rest: as rows and columns, or as a sparse matrix's triplets."""
+    count, width, size = len(matrix) - 1, matrix.shape[1], matrix[0].tolist()
+    if matrix.dtype != np.float64 or count < 2 or width > 3:
         return False
-    return width == 2 or bool((np.trunc(matrix) != matrix).any())
+    fractional = (np.trunc(matrix) != matrix).any(axis=0).tolist()
+    if width == 2:
+        return sorted(size) == sorted([count, 2])
+    return size[-1] == count and fractional == [False] * (width - 1) + [True]

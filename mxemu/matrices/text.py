@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from mxemu.errors import FileFormatError
+from mxemu.errors import FileFormatError, FileWarning
 from mxemu.files import open_binary
 from mxemu.matrices.npy import reading
+from mxemu.ops.arrays import warn
 
 MAX_LINE = 1 << 26
 GZIP_MAGIC = b"\x1f\x8b"
@@ -40,9 +41,17 @@ def fault(path: object, line: int, cause: object) -> FileFormatError:
     return FileFormatError(f"{path}, line {line}: {cause}")
 
 
+def doubt(path: object, line: int, cause: object) -> None:
+    warn(f"{path}, line {line}: {cause}", FileWarning)
+
+
 def quoted(field: object) -> str:
     text = repr(field)
     return text if len(text) <= 70 else f"{text[:60]}..."
+
+
+def described(lines: Iterable[Line]) -> list[str]:
+    return [f"line {line.number} ({quoted(line.text.strip())})" for line in lines]
 
 
 def first_bytes(path: Path) -> bytes:

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections import UserList, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -18,6 +19,7 @@ from mxemu.kernels.simd import casts
 from mxemu.ops.tensors import is_packed_fp4, is_tensor, tensor_to_array
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_LISTS = (list, tuple, deque, UserList)
 _NARROWER_THAN_A_BYTE = {fmt.dtype: fmt for fmt in (E3M2, E2M3, E2M1, INT4, UINT4)}
 
 
@@ -34,7 +36,7 @@ def as_array(x: object, name: str, *, packed_axis: int = -1) -> Array:
         raise InputTypeError(f"{name} has masked entries; choose their value with .filled()")
     else:
         try:
-            array = _from_lists(x, name) if isinstance(x, list | tuple) else np.asarray(x)
+            array = _from_lists(x, name) if isinstance(x, _LISTS) else np.asarray(x)
         except MxemuError:
             raise
         except (ValueError, RecursionError) as error:
@@ -92,14 +94,17 @@ def _from_lists(x: Sequence[Any], name: str) -> Array:
 
 def _checked_entries(entry: Any, name: str, kinds: set[object]) -> Any:
     """The lists again, with each array in them checked. `kinds` gains the types of their numbers."""
-    if isinstance(entry, list | tuple):
+    if isinstance(entry, _LISTS):
         types = set(map(type, entry))
         if all(issubclass(kind, int | float | np.generic) for kind in types):
             kinds.update(types)
             return entry
         return [_checked_entries(inner, name, kinds) for inner in entry]
     if isinstance(entry, np.ndarray) or is_tensor(entry):
-        entry = as_array(entry, name)[()]
+        array = as_array(entry, name)
+        # Among entries of other types its bytes become values, and nothing could be noticed later.
+        check_spare_bits(array, name, strict=True)
+        entry = array[()]
     kinds.add(getattr(entry, "dtype", type(entry)))
     return entry
 

@@ -31,7 +31,8 @@ def cast(
         seed: Makes stochastic rounding repeatable.
 
     Returns:
-        An array, or a tensor for a tensor. A tensor of e2m1 is packed along its last axis.
+        An array, or a tensor for a tensor. A tensor of e2m1 is packed along its last axis. PyTorch
+        has no fp6, so those values come in float8_e4m3fn, which holds them all.
 
     Raises:
         InputError: The format has no word for a value. Where it has Inf, overflow only warns.

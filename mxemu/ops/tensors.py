@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from mxemu.errors import InputError, InputTypeError
-from mxemu.formats import E2M1, FORMATS, INT4, UINT4, Array
+from mxemu.formats import E2M1, E2M3, E3M2, E4M3, FORMATS, INT4, UINT4, Array
 
 _BY_TORCH_NAME = {f"torch.{fmt.dtype.name}": fmt.dtype for fmt in FORMATS.values()}
 _PACKED_FP4 = "float4_e2m1fn_x2"
-# PyTorch names 4-bit integers, but cannot compute with them.
-_WIDENED = {INT4.dtype: np.int8, UINT4.dtype: np.uint8}
+# PyTorch names 4-bit integers, but cannot compute with them, and it has no fp6.
+_WIDENED: dict[object, Any] = {
+    INT4.dtype: np.int8,
+    UINT4.dtype: np.uint8,
+    E3M2.dtype: E4M3.dtype,
+    E2M3.dtype: E4M3.dtype,
+}
 
 
 def is_tensor(x: object) -> bool:

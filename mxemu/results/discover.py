@@ -13,7 +13,7 @@ from mxemu.matrices.text import first_bytes, first_text, is_text
 from mxemu.results import gemm_calls, native, tiles
 from mxemu.results.case_lines import read_cases
 from mxemu.results.gemm_calls import GemmCalls
-from mxemu.results.harness import ArrayFiles, Harness, read_table
+from mxemu.results.harness import Harness, read_array_files, read_table
 from mxemu.results.matlab import is_matlab_file, read_matlab_folder
 from mxemu.results.record import ResultSet
 
@@ -141,4 +141,4 @@ def _array_files(folder: Path, arrays: dict[str, Path], harness: Harness) -> Res
     if arrays.keys() != harness.labels.formats.keys():
         needed = ", ".join(harness.labels.formats)
         raise FileFormatError(f"{folder}: it has files for {', '.join(arrays)}, and this unit needs {needed}")
-    return ArrayFiles(arrays, harness.labels, harness.notation).result_set(str(folder))
+    return read_array_files(str(folder), arrays, harness)

@@ -3,7 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -11,11 +12,14 @@ import numpy as np
 
 from mxemu.errors import FileFormatError
 from mxemu.formats import Array, Format
-from mxemu.matrices.headings import IsNumber, counts_up, is_heading
-from mxemu.matrices.text import Line, Lines, Place, fault, quoted
+from mxemu.matrices.layout import IsNumber, counts_up, is_heading
+from mxemu.matrices.text import Line, Lines, Place, described, fault
 from mxemu.matrices.words import looks_like_word, looks_numeric
 from mxemu.results.record import Labels, ResultSet, Tiles
-from mxemu.results.rows import Rows, parse_arrays, row_fields
+from mxemu.results.rows import Rows, parse_arrays, row_fields, split_rows
+
+_Adjust = Callable[[Array], Array] | None
+_Part = tuple[list[Line], dict[str, Array]]
 
 _CHUNK_WORDS = 1 << 17
 _COLUMN = re.compile(r"(scale_?[ab]|s[ab]|kept|[abcd])[_(]?(\d{0,7})\)?")
@@ -94,7 +98,7 @@ def read_table(path: Path, harness: Harness) -> ResultSet:
         raise fault(
             path, table.first.number, f"{cause}; to leave some out, name the others a0, b0, ..., c, d"
         )
-    skipped = [f"line {line.number} ({quoted(line.text.strip())})" for line in table.headings]
+    skipped = described(table.headings)
     skipped += [f"column {place + 1}" for place in range(table.width) if columns and place not in columns]
     if skipped:
         harness.note(f"{path}: skipped {', '.join(skipped)}")
@@ -122,56 +126,42 @@ def _named_columns(path: Path, table: _Table, labels: Labels) -> tuple[int, ...]
     return None if columns == tuple(range(table.width)) else columns
 
 
-@dataclass(frozen=True)
-class ArrayFiles:
-    """A file for each array, with one line for each result."""
+def read_array_files(
+    name: str, files: Mapping[str, Path], harness: Harness, c: Format | None = None, adjust: _Adjust = None
+) -> ResultSet:
+    """A file for each array, a line to a result. `adjust` turns a c saved as `c` into the device's own."""
+    formats = {**harness.labels.formats, "c": c or harness.labels.formats["c"]}
+    tables = {array: _scan(files[array], [fmt], harness.notation) for array, fmt in formats.items()}
+    k, count = tables["a"].width, tables["d"].count
+    for array, table in tables.items():
+        if table.count != count:
+            raise FileFormatError(f"{files[array]} has {table.count:,} rows, and {files['d']} has {count:,}")
+        if table.headings:
+            harness.note(f"{files[array]}: skipped {', '.join(described(table.headings))}")
+    advice = _ADVICE * (harness.notation == "auto" and not harness.labels.source)
+    read = partial(_read_array, formats, harness.notation, advice, max(_CHUNK_WORDS // k, 1))
+    readers = [partial(read, x, files[x], tables[x].start, harness.labels.lengths(k)[x]) for x in formats]
+    return ResultSet(name, harness.labels, k, count, partial(_joined, readers, adjust), "text files")
 
-    files: Mapping[str, Path]
-    labels: Labels
-    notation: str = "auto"
-    stored: Mapping[str, Format] = field(default_factory=dict)
-    """The format in which an array was saved, where it is not the unit's."""
-    adjust: Callable[[dict[str, Array]], None] | None = None
-    """Turns what was saved into what the device was given."""
 
-    def result_set(self, name: str) -> ResultSet:
-        tables = self._tables()
-        k, count = tables["a"].width, tables["d"].count
-        for array, table in tables.items():
-            if table.count != count:
-                raise FileFormatError(
-                    f"{self.files[array]} has {table.count:,} rows, and {self.files['d']} has {count:,}"
-                )
-        return ResultSet(name, self.labels, k, count, self, "text files")
+def _joined(readers: list[partial[Iterator[_Part]]], adjust: _Adjust) -> Iterator[Tiles]:
+    for parts in zip(*(read() for read in readers), strict=True):
+        words = {name: array for _, part in parts for name, array in part.items()}
+        words |= {"c": adjust(words["c"])} if adjust else {}
+        yield Tiles.from_dots(words, np.array([line.number for line in parts[-1][0]]))
 
-    def _tables(self) -> dict[str, _Table]:
-        formats = {**self.labels.formats, **self.stored}
-        return {name: _scan(self.files[name], [fmt], self.notation) for name, fmt in formats.items()}
 
-    def __call__(self) -> Iterator[Tiles]:
-        tables = self._tables()
-        lengths = self.labels.lengths(tables["a"].width)
-        step = max(_CHUNK_WORDS // lengths["a"], 1)
-        readers = [self._read(name, table.start, lengths[name], step) for name, table in tables.items()]
-        for parts in zip(*readers, strict=True):
-            words = {name: array for _, part in parts for name, array in part.items()}
-            if self.adjust:
-                self.adjust(words)
-            yield Tiles.from_dots(words, parts[-1][0])
-
-    def _read(
-        self, name: str, start: Place, length: int, step: int
-    ) -> Iterator[tuple[Array, dict[str, Array]]]:
-        path, formats = self.files[name], {**self.labels.formats, **self.stored}
-        advice = _ADVICE * (self.notation == "auto" and not self.labels.source)
-        with Lines(path, start) as lines:
-            while batch := list(islice(lines, step)):
-                fields = []
-                for line in batch:
-                    if len(row := row_fields(line.text, self.notation)) != length:
-                        raise fault(
-                            path, line.number, f"{len(row)} fields, where a row of {name} has {length}"
-                        )
-                    fields += row
-                words = parse_arrays(path, batch, {name: fields}, formats, self.notation, advice)
-                yield np.array([line.number for line in batch]), words
+def _read_array(
+    formats: dict[str, Format],
+    notation: str,
+    advice: str,
+    step: int,
+    name: str,
+    path: Path,
+    at: Place,
+    n: int,
+) -> Iterator[_Part]:
+    with Lines(path, at) as lines:
+        while batch := list(islice(lines, step)):
+            fields = list(chain(*split_rows(path, batch, notation, n, f"of {name}")))
+            yield batch, parse_arrays(path, batch, {name: fields}, formats, notation, advice)

@@ -7,10 +7,12 @@ format. The files do not name their instruction, nor say what became of c; both 
 import re
 from pathlib import Path
 
+import numpy as np
+
 from mxemu.errors import InputError, blaming
 from mxemu.formats import FP16, FP32, Array, format_named
 from mxemu.kernels.convert import convert
-from mxemu.results.harness import ArrayFiles
+from mxemu.results.harness import Harness, read_array_files
 from mxemu.results.record import Labels, ResultSet
 from mxemu.units.architectures import architecture_named
 
@@ -61,14 +63,10 @@ def _read_set(chip: str, files: dict[str, tuple[str, Path]]) -> ResultSet:
     )
     if saved_c is not d and (saved_c, d) != (FP32, FP16):
         raise InputError(f"c is saved as {saved_c}, which does not go with a d in {d}")
-    adjust = _clear_c if wgmma else _round_c if saved_c is not d else None
+    adjust = np.zeros_like if wgmma else _round_c if saved_c is not d else None
     paths = {name: path.absolute() for name, (_, path) in files.items()}
-    return ArrayFiles(paths, labels, stored={"c": saved_c}, adjust=adjust).result_set(str(files["d"][1]))
+    return read_array_files(str(files["d"][1]), paths, Harness(labels), saved_c, adjust)
 
 
-def _clear_c(words: dict[str, Array]) -> None:
-    words["c"][:] = 0
-
-
-def _round_c(words: dict[str, Array]) -> None:
-    words["c"] = convert(words["c"].reshape(-1), FP32, FP16, "rne")[0]
+def _round_c(c: Array) -> Array:
+    return convert(c.reshape(-1), FP32, FP16, "rne")[0].reshape(c.shape)

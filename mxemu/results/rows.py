@@ -24,6 +24,14 @@ def row_fields(text: str, notation: str) -> list[str]:
     return text.translate(_PUNCTUATION).split()
 
 
+def split_rows(path: Path, lines: Sequence[Line], notation: str, width: int, what: str) -> list[list[str]]:
+    rows = [row_fields(line.text, notation) for line in lines]
+    for line, row in zip(lines, rows, strict=True):
+        if len(row) != width:
+            raise fault(path, line.number, f"{len(row)} fields, where a row has {width} ({what})")
+    return rows
+
+
 def parse_arrays(
     path: Path,
     lines: Sequence[Line],
@@ -91,12 +99,8 @@ class Rows:
 
     def _irregular(self, batch: list[Line]) -> dict[str, Array]:
         lengths = self.labels.lengths(self.k)
-        width = self.width or sum(lengths.values())
-        rows = [row_fields(line.text, self.notation) for line in batch]
-        for line, row in zip(batch, rows, strict=True):
-            if len(row) != width:
-                layout = ", ".join(f"{length} of {name}" for name, length in lengths.items())
-                raise fault(self.path, line.number, f"{len(row)} fields, where a row has {width} ({layout})")
+        layout = ", ".join(f"{length} of {name}" for name, length in lengths.items())
+        rows = split_rows(self.path, batch, self.notation, self.width or sum(lengths.values()), layout)
         if self.columns:
             rows = [[row[column] for column in self.columns] for row in rows]
         fields = {

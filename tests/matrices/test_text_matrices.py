@@ -34,6 +34,11 @@ FORMS = {
     "pandas, printed": "       x     y       z\n0  1.500 -2.25  1234.5\n1  0.125  3.00   2e-07\n",
     "row numbers": "id,x,y,z\n1,1.5,-2.25,1234.5\n2,0.125,3,2e-07\n",
     "title with a number": "Weights of layer 3\n" + CLEAN.replace(",", " "),
+    "spaced header": "col 1 col 2 col 3\n" + CLEAN.replace(",", " "),
+    "title with a setting": "tolerance = 1e-6\n" + CLEAN.replace(",", " "),
+    "numbered title over labels": "Layer 3\nname x y z\np 1.5 -2.25 1234.5\nq 0.125 3 2e-07\n",
+    "labels with spaces": "row 1\t1.5\t-2.25\t1234.5\nrow 2\t0.125\t3\t2e-07\n",
+    "PyTorch's print": "tensor([[1.5, -2.25, 1234.5],\n        [0.125, 3., 2e-07]])\n",
     "Markdown": "| x | y | z |\n|---|---|---|\n| 1.5 | -2.25 | 1234.5 |\n| 0.125 | 3 | 2e-07 |\n",
     "header with points": "x.1,t=0.5,error\n" + CLEAN,
     "named rows": "first,1.5,-2.25,1234.5\nsecond,0.125,3,2e-07\n",
@@ -63,10 +68,22 @@ def test_every_form_gives_the_same_values(load, form):
 
 
 @pytest.mark.parametrize("rows", ["1,2 3,4", "0,1 1,0", "0,1,2 3,4,5", "1,2,3 4.5,5,6", "1 2.5", "0,1,2"])
+@pytest.mark.filterwarnings("error")
 def test_small_examples_are_data(load, rows):
     assert load(rows.replace(" ", "\n")).tolist() == [
         list(map(float, row.split(","))) for row in rows.split()
     ]
+
+
+@pytest.mark.parametrize("fmt", [None, "fp16"])
+@pytest.mark.parametrize(
+    "text",
+    ["a1,a2\n15,22\n12,70", "a0 b0\n15 22\n12 70", "f0;15;22\nf1;12;70", "Q1 2024 Q2 2024\n15 22\n12 70"],
+)
+@pytest.mark.filterwarnings("error")
+def test_numbered_names_above_or_beside_integers_are_names(load, text, fmt):
+    assert load(text, fmt).tolist() == [[15, 22], [12, 70]]
+    assert load("Layer 3\n15\n22\n", fmt).tolist() == [[15], [22]]
 
 
 def test_spellings_of_inf_nan_and_zero(load):
@@ -145,6 +162,15 @@ def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings
         ("1.5,0x1.00000000000001p0\n", "not exactly a float64"),
         ('"1,234.5",2.5\n', "no thousands separators"),
         ("0x3c00,0x4000\n", "a bit pattern, which needs its format"),
+        ("[[1 2\n  3 4]\n [5 6\n  7 8]]\n", "put each row on its own line"),
+        ("½,1\n¼,2\n", "line 1: in column 1, '½'"),
+        ("Err:502,1\nErr:503,2\n", "line 1: in column 1, 'Err:502'"),
+        ("tensor(1.),tensor(2.)\n3,4\n", "line 1: in column 1"),
+        ("x\ty\n1\t\n3\t\n", "line 2: 1 entries, where the header has 2"),
+        ("row,col,value\n1,1,0.5\n2,2,3\n", "row labels or data"),
+        ("A = 1 2\n3 4\n", "line 2: 2 entries, where line 1 has 4"),
+        ("b8,c0\n38,40\n", "a bit pattern, which needs its format"),
+        ("% type: sparse matrix\n1 1 0.5\n", "Octave text"),
         ("[1 2; 3 4]\n", "put each row on its own line"),
         ("```\n%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 0.5\n", "Matrix Market"),
         ("# type: sparse matrix\n# nnz: 2\n1 1 0.5\n2 2 3\n", "Octave text"),
@@ -216,6 +242,9 @@ def test_an_option_is_obeyed_even_where_the_file_disagrees(load, text, options):
     [
         ("38 40\n44 48\n", "--bits", [[38, 40], [44, 48]], {"bits": False}),
         ("2 2\n1.5 2.5\n3.5 4.5\n", "--header", [[2, 2], [1.5, 2.5], [3.5, 4.5]], {"header": False}),
+        ("2 2 2\n1 1 .5\n2 2 3\n", "--header", [[2, 2, 2], [1, 1, 0.5], [2, 2, 3]], {"header": False}),
+        ("1,5\n-2,25\n", "--decimal", [[1, 5], [-2, 25]], {"decimal": "."}),
+        ("x,y\n1,5,2,25\n", "decimal commas", [[1, 5, 2, 25]], {"decimal": "."}),
         ("1.5,2\n,\n3,4\n", "line 2: ',' is skipped", [[1.5, 2], [3, 4]], None),
         ("1.5\n#####\n", "line 2: '#####' is skipped", [[1.5]], None),
     ],
@@ -225,6 +254,13 @@ def test_a_doubtful_file_is_read_as_usual_with_a_warning(load, text, advice, val
     with pytest.warns(FileWarning, match=advice):
         assert load(text, "e4m3").tolist() == values
     assert not settled or load(text, "e4m3", **settled).tolist() == values
+
+
+@pytest.mark.parametrize("text", ["a1,a2\n15,22\n", "b8,c0\n0,8\n"])
+def test_names_that_could_be_bytes_of_the_format_have_to_be_settled(load, text):
+    with pytest.raises(ValueError, match="--header"):
+        load(text, "e4m3")
+    assert load(text, "e4m3", header=True, bits=False).shape == (1, 2)
 
 
 def test_the_processes_rounding_mode_changes_no_value(load):
