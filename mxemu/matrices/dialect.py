@@ -46,7 +46,7 @@ def find_dialect(path: Path, sample: list[Line], options: Options) -> tuple[str 
     if separator == "," and (names := header.count(",") + 1) == 1:
         _check_lone_column(path, rows, sure=".csv" in path.name.lower() and not header)
     elif separator == "," and all(re.fullmatch(rf"(-?\d+,\d+,){{{names}}}", f"{x.text},") for x in rows):
-        doubt(path, rows[0].number, f"two integers to each name of the header; decimal commas need quotes")
+        doubt(path, rows[0].number, "two integers to each name of the header; decimal commas need quotes")
     cells = [(line.number, cell) for line in rows for cell in split_cells(line.text, separator)]
     commas, points = ([(n, x) for n, x in cells if mark in x and _MARKED.fullmatch(x)] for mark in ",.")
     if commas and points:

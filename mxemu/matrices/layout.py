@@ -50,13 +50,15 @@ def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     """Whether a row above the data is a title or a header. `last` is a row of the data."""
     places, expected = [i for i, cell in enumerate(cells) if is_number(cell)], sum(map(is_number, last))
     named, labels = ([_is_name(cell, is_number) for cell in row] for row in (cells, last))
+    if len(cells) == 3 and cells[1] == "=":
+        return expected > 1
     if len(cells) == len(last):
         return not places and any(named[labels[0] and not all(labels) :])
     if not places:
         return any(named) or any(re.search(r"[^\W\d]{4}", cell) for cell in cells)
     # A title may hold a date or a seed. A row with one bad cell has all its other numbers, and is no prose.
     numbers, words = len(places), sum(named) - sum(labels)
-    lacks_numbers = numbers < expected - ("=" not in cells) and 2 * numbers <= len(cells) and any(named)
+    lacks_numbers = numbers < expected - 1 and 2 * numbers <= len(cells) and any(named)
     numbered = words >= numbers >= expected and all(named[i - 1] and cells[i].isdigit() for i in places)
     return places[0] > 0 and (lacks_numbers or numbered or words > 2 * numbers)
 

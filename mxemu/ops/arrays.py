@@ -6,13 +6,12 @@ import warnings
 from collections import UserList, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mxemu.errors import ConversionWarning, InputError, InputTypeError, MxemuError
+from mxemu.errors import ConversionWarning, InputError, InputTypeError, MxemuError, is_integer
 from mxemu.formats import E2M1, E2M3, E3M2, FP32, FP64, INT4, TF32, UINT4, Array, Format, format_of_dtype
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.simd import casts
@@ -294,9 +293,16 @@ def _inexact(x: Array, flat_index: int, fmt: Format, name: str) -> InputError:
     )
 
 
+def generator(seed: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"seed must be None, an integer from 0 up or a Generator, not {seed!r}") from error
+
+
 def checked_threads(threads: Any) -> int | None:
     if threads is None:
         return None
-    if not isinstance(threads, Integral) or isinstance(threads, bool) or threads < 1:
+    if not is_integer(threads) or threads < 1:
         raise InputError(f"threads must be a positive integer, or None for every CPU, not {threads!r}")
     return int(threads)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, InputTypeError, unknown_name
 from mxemu.formats import INTEGER_FORMATS, Array, FormatLike, format_named, format_of_dtype
-from mxemu.ops.arrays import as_array, check_spare_bits, round_to_words
+from mxemu.ops.arrays import as_array, check_spare_bits, generator, round_to_words
 from mxemu.ops.tensors import like_inputs
 from mxemu.rules.datapath import CAST_ROUNDINGS
 
@@ -44,10 +44,7 @@ def cast(
     check_spare_bits(array, "x")
     if format_of_dtype(array.dtype) is target and not saturate:
         return like_inputs(array.copy(), x)
-    try:
-        random = np.random.default_rng(seed) if rounding == "stochastic" else None
-    except (TypeError, ValueError) as error:
-        raise InputError(f"seed must be None, an integer from 0 up or a Generator, not {seed!r}") from error
+    random = generator(seed) if rounding == "stochastic" else None
     words = round_to_words(array, target, "x", rounding=rounding, saturate=bool(saturate), random=random)
     return like_inputs(np.require(words, requirements=("C", "W")).view(target.dtype), x)
 

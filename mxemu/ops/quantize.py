@@ -24,7 +24,7 @@ from mxemu.formats import (
 )
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.ops.arrays import as_array, operand_words, round_to_words
-from mxemu.ops.tensors import is_tensor, like_inputs
+from mxemu.ops.tensors import like_inputs
 from mxemu.units.lookup import ArchLike, unit
 from mxemu.units.record import Scaling, Unit
 
@@ -138,8 +138,6 @@ def quantize(
     scales = scales.reshape(scales.shape[::2])
     if not chosen.scaling and block in (None, "tensor"):
         scales = np.asarray(scales.max(initial=_LEAST_SCALE))
-    if is_tensor(x) and chosen.format in (E2M3, E3M2):
-        values = values.astype(np.float32).astype(E4M3.dtype)
     return Quantized(
         like_inputs(values, x, packed_axis=axis),
         like_inputs(scales, x),

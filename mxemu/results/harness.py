@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice
@@ -16,10 +17,7 @@ from mxemu.matrices.layout import IsNumber, counts_up, is_heading
 from mxemu.matrices.text import Line, Lines, Place, described, fault
 from mxemu.matrices.words import looks_like_word, looks_numeric
 from mxemu.results.record import Labels, ResultSet, Tiles
-from mxemu.results.rows import Rows, parse_arrays, row_fields, split_rows
-
-_Adjust = Callable[[Array], Array] | None
-_Part = tuple[list[Line], dict[str, Array]]
+from mxemu.results.rows import Rows, row_fields
 
 _CHUNK_WORDS = 1 << 17
 _COLUMN = re.compile(r"(scale_?[ab]|s[ab]|kept|[abcd])[_(]?(\d{0,7})\)?")
@@ -127,41 +125,30 @@ def _named_columns(path: Path, table: _Table, labels: Labels) -> tuple[int, ...]
 
 
 def read_array_files(
-    name: str, files: Mapping[str, Path], harness: Harness, c: Format | None = None, adjust: _Adjust = None
+    name: str, files: Mapping[str, Path], harness: Harness, c: Format | None = None
 ) -> ResultSet:
-    """A file for each array, a line to a result. `adjust` turns a c saved as `c` into the device's own."""
-    formats = {**harness.labels.formats, "c": c or harness.labels.formats["c"]}
+    """A file for each array, with one line for each result. `c` is c's format there, if not the unit's."""
+    labels, formats = harness.labels, {**harness.labels.formats, "c": c or harness.labels.c_format}
     tables = {array: _scan(files[array], [fmt], harness.notation) for array, fmt in formats.items()}
     k, count = tables["a"].width, tables["d"].count
+    advice = _ADVICE * (harness.notation == "auto" and not labels.source)
     for array, table in tables.items():
         if table.count != count:
             raise FileFormatError(f"{files[array]} has {table.count:,} rows, and {files['d']} has {count:,}")
         if table.headings:
             harness.note(f"{files[array]}: skipped {', '.join(described(table.headings))}")
-    advice = _ADVICE * (harness.notation == "auto" and not harness.labels.source)
-    read = partial(_read_array, formats, harness.notation, advice, max(_CHUNK_WORDS // k, 1))
-    readers = [partial(read, x, files[x], tables[x].start, harness.labels.lengths(k)[x]) for x in formats]
-    return ResultSet(name, harness.labels, k, count, partial(_joined, readers, adjust), "text files")
+    rows = {
+        x: Rows(files[x], tables[x].start, count, labels, k, harness.notation, advice=advice) for x in tables
+    }
+    return ResultSet(name, labels, k, count, partial(_side_by_side, rows, formats), "text files")
 
 
-def _joined(readers: list[partial[Iterator[_Part]]], adjust: _Adjust) -> Iterator[Tiles]:
-    for parts in zip(*(read() for read in readers), strict=True):
-        words = {name: array for _, part in parts for name, array in part.items()}
-        words |= {"c": adjust(words["c"])} if adjust else {}
-        yield Tiles.from_dots(words, np.array([line.number for line in parts[-1][0]]))
-
-
-def _read_array(
-    formats: dict[str, Format],
-    notation: str,
-    advice: str,
-    step: int,
-    name: str,
-    path: Path,
-    at: Place,
-    n: int,
-) -> Iterator[_Part]:
-    with Lines(path, at) as lines:
-        while batch := list(islice(lines, step)):
-            fields = list(chain(*split_rows(path, batch, notation, n, f"of {name}")))
-            yield batch, parse_arrays(path, batch, {name: fields}, formats, notation, advice)
+def _side_by_side(arrays: dict[str, Rows], formats: dict[str, Format]) -> Iterator[Tiles]:
+    step = max(_CHUNK_WORDS // arrays["a"].k, 1)
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(Lines(rows.path, rows.start)) for name, rows in arrays.items()}
+        for _ in range(0, arrays["d"].count, step):
+            words: dict[str, Array] = {}
+            for name, rows in arrays.items():
+                words |= rows.parse(batch := list(islice(files[name], step)), {name: formats[name]})
+            yield Tiles.from_dots(words, np.array([line.number for line in batch]))

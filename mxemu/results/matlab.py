@@ -5,15 +5,18 @@ format. The files do not name their instruction, nor say what became of c; both 
 """
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from mxemu.errors import InputError, blaming
-from mxemu.formats import FP16, FP32, Array, format_named
+from mxemu.formats import FP16, FP32, format_named
 from mxemu.kernels.convert import convert
 from mxemu.results.harness import Harness, read_array_files
-from mxemu.results.record import Labels, ResultSet
+from mxemu.results.record import Labels, ResultSet, Tiles
 from mxemu.units.architectures import architecture_named
 
 SOURCE = "MATLAB-tensor-core"
@@ -48,11 +51,11 @@ def _read_set(chip: str, files: dict[str, tuple[str, Path]]) -> ResultSet:
     a, b, saved_c, d = (format_named(files[name][0]) for name in "abcd")
     arch = architecture_named(chip)
     wgmma = a.bits == 8 and d is FP32 and arch.name == "hopper"
-    family = "wgmma" if wgmma else "mma.sync" if a.bits == 8 else "wmma"
+    nvidia = "wgmma" if wgmma else "mma.sync" if a.bits == 8 else "wmma"
     labels = Labels(
         device=_DEVICES.get(chip.lower(), chip),
         arch=arch.name,
-        instruction="mfma" if arch.vendor == "AMD" else family,
+        instruction=nvidia if arch.vendor == "NVIDIA" else "mfma" if arch.name.startswith("cdna") else "",
         a_format=a,
         b_format=b,
         c_format=d,
@@ -63,10 +66,13 @@ def _read_set(chip: str, files: dict[str, tuple[str, Path]]) -> ResultSet:
     )
     if saved_c is not d and (saved_c, d) != (FP32, FP16):
         raise InputError(f"c is saved as {saved_c}, which does not go with a d in {d}")
-    adjust = np.zeros_like if wgmma else _round_c if saved_c is not d else None
     paths = {name: path.absolute() for name, (_, path) in files.items()}
-    return read_array_files(str(files["d"][1]), paths, Harness(labels), saved_c, adjust)
+    saved = read_array_files(str(files["d"][1]), paths, Harness(labels), saved_c)
+    return replace(saved, chunks=partial(_as_run, saved, wgmma)) if wgmma or saved_c is not d else saved
 
 
-def _round_c(c: Array) -> Array:
-    return convert(c.reshape(-1), FP32, FP16, "rne")[0].reshape(c.shape)
+def _as_run(saved: ResultSet, without_c: bool) -> Iterator[Tiles]:
+    """The results with the c that the device was given: zero, or the saved one in fp16."""
+    for tiles in saved.chunks():
+        c = np.zeros_like(tiles.c) if without_c else convert(tiles.c.reshape(-1), FP32, FP16, "rne")[0]
+        yield tiles._replace(c=c.reshape(tiles.c.shape))

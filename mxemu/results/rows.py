@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from pathlib import Path
@@ -22,14 +23,6 @@ def row_fields(text: str, notation: str) -> list[str]:
     if notation == "decimal" and (";" in text or "\t" in text):
         text = _DECIMAL_COMMA.sub(".", text)
     return text.translate(_PUNCTUATION).split()
-
-
-def split_rows(path: Path, lines: Sequence[Line], notation: str, width: int, what: str) -> list[list[str]]:
-    rows = [row_fields(line.text, notation) for line in lines]
-    for line, row in zip(lines, rows, strict=True):
-        if len(row) != width:
-            raise fault(path, line.number, f"{len(row)} fields, where a row has {width} ({what})")
-    return rows
 
 
 def parse_arrays(
@@ -73,48 +66,47 @@ class Rows:
     advice: str = ""
 
     def __call__(self) -> Iterator[Tiles]:
+        record = _record(self.labels, self.k)
         with Lines(self.path, self.start) as lines:
             for batch in batches(islice(lines, self.count)):
-                words = self._regular(batch) or self._irregular(batch)
+                words = self._regular(batch, record) or self.parse(batch, self.labels.formats)
                 yield Tiles.from_dots(words, np.array([line.number for line in batch]))
 
-    def _regular(self, batch: list[Line]) -> dict[str, Array] | None:
+    def _regular(self, batch: list[Line], record: np.dtype[np.void]) -> dict[str, Array] | None:
         """Rows as `format_rows` writes them, read several times faster than field by field."""
-        record = _record(self.labels, self.k)
-        ends = _field_ends(record)
+        ends, formats = _field_ends(record), self.labels.formats
         if self.columns or self.notation == "decimal" or {len(line.text) for line in batch} != {ends[-1]}:
             return None
-        try:
+        with suppress(ValueError):
             block = " ".join(line.text for line in batch) + " "
             gaps = np.frombuffer(block.encode("ascii"), np.uint8).reshape(len(batch), -1)[:, ends]
-            rows = np.frombuffer(bytes.fromhex(block), record)
-        except ValueError:
-            return None
-        if len(rows) != len(batch) or (gaps != ord(" ")).any():
-            return None
-        formats = self.labels.formats
-        if any(int(rows[name].max()) >> fmt.bits for name, fmt in formats.items()):
-            return None
-        return {name: rows[name].astype(fmt.word_dtype) for name, fmt in formats.items()}
+            rows = np.frombuffer(bytes.fromhex(block), record).reshape(len(batch))
+            if (gaps == ord(" ")).all() and not any(int(rows[x].max()) >> formats[x].bits for x in formats):
+                return {name: rows[name].astype(fmt.word_dtype) for name, fmt in formats.items()}
+        return None
 
-    def _irregular(self, batch: list[Line]) -> dict[str, Array]:
-        lengths = self.labels.lengths(self.k)
-        layout = ", ".join(f"{length} of {name}" for name, length in lengths.items())
-        rows = split_rows(self.path, batch, self.notation, self.width or sum(lengths.values()), layout)
+    def parse(self, batch: list[Line], formats: Mapping[str, Format]) -> dict[str, Array]:
+        """The words of lines that hold these arrays."""
+        lengths = {name: self.labels.lengths(self.k)[name] for name in formats}
+        width = self.width or sum(lengths.values())
+        rows = [row_fields(line.text, self.notation) for line in batch]
+        for line, row in zip(batch, rows, strict=True):
+            if len(row) != width:
+                layout = ", ".join(f"{length} of {name}" for name, length in lengths.items())
+                raise fault(self.path, line.number, f"{len(row)} fields, where a row has {width} ({layout})")
         if self.columns:
             rows = [[row[column] for column in self.columns] for row in rows]
         fields = {
             name: [field for row in rows for field in row[stop - length : stop]]
             for (name, length), stop in zip(lengths.items(), accumulate(lengths.values()), strict=True)
         }
-        return parse_arrays(self.path, batch, fields, self.labels.formats, self.notation, self.advice)
+        return parse_arrays(self.path, batch, fields, formats, self.notation, self.advice)
 
 
 def _record(labels: Labels, k: int) -> np.dtype[np.void]:
     """A row's words in big-endian order, so that its bytes in hex are its digits."""
-    lengths = labels.lengths(k)
     return np.dtype(
-        [(name, f">u{fmt.dtype.itemsize}", (lengths[name],)) for name, fmt in labels.formats.items()]
+        [(x, f">u{labels.formats[x].dtype.itemsize}", (n,)) for x, n in labels.lengths(k).items()]
     )
 
 

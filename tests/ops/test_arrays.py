@@ -1,5 +1,7 @@
 """Users' lists, integers and packed tensors on their way to words."""
 
+from collections import deque
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from mxemu.formats import INTEGER_FORMATS
         [[np.int64(2**53 + 1), 0.5]],
         [np.array([2**53 + 1]), np.array([0.5])],
         [2**63 + 1, -1],
+        deque([2**53 + 1, 0.5]),
     ],
 )
 def test_strict_sees_what_a_mixed_list_holds(entries):
@@ -36,12 +39,24 @@ def test_a_mixed_list_is_rounded_once():
 def test_masks_inside_lists_are_seen(rows):
     with pytest.raises(TypeError, match="masked"):
         mxemu.cast(rows, "fp16")
+    with pytest.raises(TypeError, match="masked"):
+        mxemu.cast(deque(rows), "fp16")
+
+
+@pytest.mark.parametrize("fmt", ["e3m2", "e2m3"])
+def test_a_tensor_cast_to_fp6_keeps_its_values_in_fp8(fmt):
+    x = np.append(np.linspace(-40, 40, 2561), -0.0)
+    found = mxemu.cast(torch.from_numpy(x), fmt, saturate=True)
+    assert found.dtype == torch.float8_e4m3fn
+    assert found.float().numpy().tobytes() == mxemu.cast(x, fmt, saturate=True).astype(np.float32).tobytes()
 
 
 def test_packed_bytes_viewed_as_single_values_do_not_pass():
     packed = np.uint8([0x22, 0x02]).view(ml_dtypes.float4_e2m1fn)
     with pytest.raises(ValueError, match="0x22"):
         mxemu.dot(packed, [1, 1], None, "e2m1", "b200", strict=True)
+    with pytest.raises(ValueError, match="0x22"):
+        mxemu.cast([packed, [0.5, 1]], "fp32")
     with pytest.warns(mxemu.ConversionWarning, match="high bits"):
         assert mxemu.dot(packed, [1, 1], None, "e2m1", "b200") == 2
 

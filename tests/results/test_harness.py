@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import mxemu
-from tests.cli.commands import refusal, report, run
-from tests.matrices.samples import HARNESS, SAVINGS, in_hex, joined, printed, results, written
+from mxemu.results.discover import find_sources
+from mxemu.results.harness import Harness
+from mxemu.results.record import Labels
+from tests.cli.commands import refusal, report
+from tests.matrices.samples import HARNESS, SAVINGS, UNIT, in_hex, joined, printed, results, written
 
 NAMES = ["a0", "a1", "a2", "a3", "b0", "b1", "b2", "b3", "c", "d"]
 SPELLINGS = {
@@ -74,7 +77,11 @@ def test_each_array_can_have_its_own_file(tmp_path):
         written(tmp_path / f"{name}.txt", joined([list(map(in_hex, row)) for row in array.reshape(6, -1)]))
     assert counts(tmp_path) == (6, 0)
     written(tmp_path / "d.txt", "result\n" + (tmp_path / "d.txt").read_text())
-    assert "d.txt: skipped line 1 ('result')" in run("verify", tmp_path, *HARNESS).stderr
+    notes = []
+    [found] = find_sources(
+        tmp_path, harness=Harness(Labels.of(UNIT, device="", origin=None), note=notes.append)
+    )
+    assert (found.count, notes) == (6, [f"{tmp_path / 'd.txt'}: skipped line 1 ('result')"])
     (tmp_path / "c.txt").unlink()
     assert "it has files for a, b, d, and this unit needs a, b, c, d" in refusal("verify", tmp_path, *HARNESS)
 
