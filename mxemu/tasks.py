@@ -30,7 +30,7 @@ from typing import Any, TypeVar
 from threadpoolctl import threadpool_limits
 
 import mxemu
-from mxemu.errors import InputError, MxemuError, import_extra
+from mxemu.errors import InputError, MxemuError, import_extra, is_integer
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -88,10 +88,10 @@ class _Cluster(Executor):
 @contextmanager
 def open_executor(scheduler: str | None = None, *, workers: int | None = None) -> Iterator[Executor]:
     """`workers` threads here (by default one per CPU), or the Dask cluster at a scheduler's address."""
-    if workers is not None and (type(workers) is not int or workers < 1):
+    if workers is not None and (not is_integer(workers) or workers < 1):
         raise InputError(f"workers must be a positive integer, not {workers!r}")
     if scheduler is None:
-        pool = _Local(workers or available_cpus())
+        pool = _Local(int(workers or available_cpus()))
         try:
             yield pool
         finally:

@@ -185,9 +185,7 @@ def fresh_mismatches(hidden: Unit, fit: Fit, per_family: int) -> list[str]:
     if fit.unit is None:
         return []
     signature = fit.signature
-    trials = {
-        name: suites.family_cases(signature, name, FRESH_SEED, 0, per_family) for name in suites.FAMILIES
-    }
+    trials = {name: suites.cases_of_kind(signature, name, FRESH_SEED, 0, per_family) for name in suites.KINDS}
     trials["targeted"] = vectors.as_cases(vectors.targeted(signature))
     counts = {
         name: np.count_nonzero(

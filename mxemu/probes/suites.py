@@ -1,6 +1,6 @@
 """Seeded random cases. Each depends only on its signature, the seed and its own number.
 
-Case n of a suite is case n // 9 of family n % 9, so any stretch of a suite holds every family.
+Case n of a suite is case n // 9 of kind n % 9, so any stretch of a suite holds every kind.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from mxemu.probes.cases import Cases, Signature
 from mxemu.probes.suites_generator import Codes, Spec, generate
 
 VERSION = 1
-FAMILIES = ("narrow", "wide", "raw", "cancellation", "ties", "underflow", "overflow", "sparse", "specials")
+KINDS = ("narrow", "wide", "raw", "cancellation", "ties", "underflow", "overflow", "sparse", "specials")
 CHUNK_CASES = 50_000
 MAX_SEED = (1 << 64) - 1
 MAX_CASES = 10**12
@@ -31,16 +31,16 @@ def suite_cases(signature: Signature, seed: int, start: int, count: int) -> Case
     return _generated(signature, seed, checked_count("start", start, 0, MAX_CASES), 1, count)
 
 
-def family_cases(signature: Signature, family: str, seed: int, start: int, count: int) -> Cases:
-    """Cases start, start + 1, ... of one family."""
-    if family not in FAMILIES:
-        raise unknown_name("suite family", family, FAMILIES)
-    first = checked_count("start", start, 0, MAX_CASES) * len(FAMILIES) + FAMILIES.index(family)
-    return _generated(signature, seed, first, len(FAMILIES), count)
+def cases_of_kind(signature: Signature, kind: str, seed: int, start: int, count: int) -> Cases:
+    """Cases start, start + 1, ... of one kind."""
+    if kind not in KINDS:
+        raise unknown_name("kind of case", kind, KINDS)
+    first = checked_count("start", start, 0, MAX_CASES) * len(KINDS) + KINDS.index(kind)
+    return _generated(signature, seed, first, len(KINDS), count)
 
 
-def family_of(number: int) -> str:
-    return FAMILIES[number % len(FAMILIES)]
+def kind_of(number: int) -> str:
+    return KINDS[number % len(KINDS)]
 
 
 def chunk_sizes(cases: int) -> list[int]:

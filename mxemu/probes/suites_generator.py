@@ -12,7 +12,7 @@ from mxemu.formats import Array
 from mxemu.kernels.jit import helper, kernel
 
 NARROW, WIDE, RAW, CANCELLATION, TIES, UNDERFLOW, OVERFLOW, SPARSE, SPECIALS = range(9)
-FAMILY_COUNT = 9
+KIND_COUNT = 9
 
 # How a fraction is filled, and which signs a case's terms take.
 _RANDOM, _SHORT, _POWER_OF_TWO, _ALL_ONES = range(4)
@@ -150,18 +150,18 @@ def _set_c(stream: Array, spec: Spec, scene: Scene, row: Array, exponent: int) -
 
 
 @helper
-def _top(stream: Array, spec: Spec, family: int) -> int:
+def _top(stream: Array, spec: Spec, kind: int) -> int:
     high = spec.a.emax + spec.b.emax
     low = _lowest(spec.a) + _lowest(spec.b)
     if spec.blocks:
         low, high = high + 2 * _lowest(spec.scale), high + 2 * spec.scale.emax
-    if family == UNDERFLOW:
+    if kind == UNDERFLOW:
         # The floor of the result's range, or of the products' own.
         floor = max(low, _lowest(spec.d) - 8) if _below(stream, 4) else low
         return floor + _below(stream, spec.d.fraction_bits + 12)
-    if family == OVERFLOW:
+    if kind == OVERFLOW:
         return min(high, spec.d.emax + 1) - _below(stream, 6)
-    if family in (NARROW, SPECIALS):
+    if kind in (NARROW, SPECIALS):
         return 2
     low, high = max(low, spec.d.emin), min(high, spec.d.emax - 4)
     first = _between(stream, low, high)
@@ -169,15 +169,15 @@ def _top(stream: Array, spec: Spec, family: int) -> int:
 
 
 @helper
-def _scene(stream: Array, spec: Spec, family: int) -> Scene:
-    top = _top(stream, spec, family)
+def _scene(stream: Array, spec: Spec, kind: int) -> Scene:
+    top = _top(stream, spec, kind)
     shift = top - spec.a.emax - spec.b.emax + _below(stream, 3) if spec.blocks else 0
-    if family in (NARROW, SPECIALS, OVERFLOW):
+    if kind in (NARROW, SPECIALS, OVERFLOW):
         spread = 1 << _below(stream, 4)
     else:
-        spread = 2 << _below(stream, 6) if family == UNDERFLOW else 8 << _below(stream, 4)
+        spread = 2 << _below(stream, 6) if kind == UNDERFLOW else 8 << _below(stream, 4)
     style = _RANDOM if _below(stream, 4) else _between(stream, _SHORT, _ALL_ONES)
-    if family == TIES:
+    if kind == TIES:
         style = _POWER_OF_TWO if _below(stream, 4) else _SHORT
     return Scene(top, shift, spread, style, min(_below(stream, 8), _EITHER))
 
@@ -343,24 +343,24 @@ def _specials(stream: Array, spec: Spec, row: Array) -> None:
 
 
 @helper
-def _case(stream: Array, spec: Spec, family: int, row: Array) -> None:
-    if family == RAW:
+def _case(stream: Array, spec: Spec, kind: int, row: Array) -> None:
+    if kind == RAW:
         _raw(stream, spec, row)
         return
-    scene = _scene(stream, spec, family)
+    scene = _scene(stream, spec, kind)
     _fill(stream, spec, scene, row)
-    if family == CANCELLATION:
+    if kind == CANCELLATION:
         _cancellation(stream, spec, scene, row)
-    elif family == TIES:
+    elif kind == TIES:
         _ties(stream, spec, scene, row)
-    elif family == SPARSE:
+    elif kind == SPARSE:
         _thin(stream, spec, scene, row, _below(stream, 4))
-    elif family == SPECIALS:
+    elif kind == SPECIALS:
         _specials(stream, spec, row)
-    elif family in (UNDERFLOW, OVERFLOW):
+    elif kind in (UNDERFLOW, OVERFLOW):
         # Products of narrow formats never reach the ends of the accumulator's range, but c does.
         if _below(stream, 3) == 0:
-            edge = spec.c.emax if family == OVERFLOW else spec.c.emin - _below(stream, spec.c.fraction_bits)
+            edge = spec.c.emax if kind == OVERFLOW else spec.c.emin - _below(stream, spec.c.fraction_bits)
             _set_c(stream, spec, scene, row, edge)
         _thin(stream, spec, scene, row, 1 << _below(stream, 7))
 
@@ -371,4 +371,4 @@ def generate(spec: Spec, seed: np.uint64, first: int, stride: int, stream: Array
     for position in range(len(rows)):
         number = first + position * stride
         stream[0] = _mix(_mix(seed + _GOLDEN) + np.uint64(number))
-        _case(stream, spec, number % FAMILY_COUNT, rows[position])
+        _case(stream, spec, number % KIND_COUNT, rows[position])

@@ -1,4 +1,4 @@
-"""Version 1 of the random suites: its words never change, and each family does what its name says."""
+"""Version 1 of the random suites: its words never change, and each kind does what its name says."""
 
 import json
 from pathlib import Path
@@ -38,15 +38,15 @@ def test_any_stretch_can_be_made_alone():
     assert digest(*Cases.joined(parts)) == digest(*whole)
 
 
-@pytest.mark.parametrize("family", suites.FAMILIES)
-def test_a_family_is_every_ninth_case(family):
-    rows = [row for row in range(900) if suites.family_of(row) == family]
+@pytest.mark.parametrize("kind", suites.KINDS)
+def test_a_kind_is_every_ninth_case(kind):
+    rows = [row for row in range(900) if suites.kind_of(row) == kind]
     expected = suites.suite_cases(BF16, 1, 0, 900).select(rows[10:])
-    assert digest(*suites.family_cases(BF16, family, 1, 10, 90)) == digest(*expected)
+    assert digest(*suites.cases_of_kind(BF16, kind, 1, 10, 90)) == digest(*expected)
 
 
 def test_neighbouring_seeds_share_no_case():
-    rows = {row.tobytes() for seed in range(4) for row in suites.family_cases(BF16, "wide", seed, 0, 5000).a}
+    rows = {row.tobytes() for seed in range(4) for row in suites.cases_of_kind(BF16, "wide", seed, 0, 5000).a}
     assert len(rows) == 20_000
 
 
@@ -59,9 +59,9 @@ def test_every_code_of_a_narrow_format_occurs_and_no_other(signature):
             assert np.unique(words).tolist() == list(range(2**fmt.bits))
 
 
-def shares(family):
-    """How many cases of a family have each trait."""
-    cases = suites.family_cases(BF16, family, 0, 0, 3000)
+def shares(kind):
+    """How many cases of a kind have each trait."""
+    cases = suites.cases_of_kind(BF16, kind, 0, 0, 3000)
     with np.errstate(all="ignore"):
         a, b = (mxemu.from_bits(words, "bf16").astype(np.float64) for words in cases[:2])
         terms = np.column_stack([a * b, cases.c.view(np.float32)])
@@ -85,10 +85,10 @@ def shares(family):
     return {name: rows.mean() for name, rows in traits.items()}
 
 
-@pytest.mark.parametrize("family", suites.FAMILIES)
-def test_a_family_often_has_its_own_trait_and_a_plain_one_seldom(family):
-    plain = "wide" if family == "narrow" else "narrow"
-    own, other = shares(family)[family], shares(plain)[family]
+@pytest.mark.parametrize("kind", suites.KINDS)
+def test_a_kind_often_has_its_own_trait_and_a_plain_one_seldom(kind):
+    plain = "wide" if kind == "narrow" else "narrow"
+    own, other = shares(kind)[kind], shares(plain)[kind]
     assert own > 0.1
     assert own > 4 * other
 
@@ -101,6 +101,6 @@ def test_seeds_starts_and_counts_are_whole_numbers(arguments):
         suites.suite_cases(BF16, *arguments)
 
 
-def test_an_unknown_family_gets_its_near_match():
+def test_an_unknown_kind_gets_its_near_match():
     with pytest.raises(InputError, match="near: ties"):
-        suites.family_cases(BF16, "tie", 0, 0, 1)
+        suites.cases_of_kind(BF16, "tie", 0, 0, 1)

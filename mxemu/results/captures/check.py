@@ -34,7 +34,7 @@ class Check(NamedTuple):
     def place(self, position: int) -> str:
         row = int(self.rows[position])
         number = (self.part - 1) * suites.CHUNK_CASES + row
-        return f"case {number} ({suites.family_of(number)})" if self.part else f"vector {row}"
+        return f"case {number} ({suites.kind_of(number)})" if self.part else f"vector {row}"
 
     def example(self, position: int, signature: Signature) -> dict[str, Any]:
         """One mismatch in full, in hex."""

@@ -29,7 +29,7 @@ typedef struct {
   int spread, style, signs;
 } Scene;
 
-enum { NARROW, WIDE, RAW, CANCELLATION, TIES, NEAR_UNDERFLOW, NEAR_OVERFLOW, SPARSE, SPECIALS, FAMILY_COUNT };
+enum { NARROW, WIDE, RAW, CANCELLATION, TIES, NEAR_UNDERFLOW, NEAR_OVERFLOW, SPARSE, SPECIALS, KIND_COUNT };
 enum { RANDOM, SHORT, POWER_OF_TWO, ALL_ONES };
 enum { POSITIVE, NEGATIVE, EITHER };
 
@@ -103,20 +103,20 @@ static inline void set_c(Scene *s, int exponent) {
   *word_c(s) = draw_number(s, &s->spec->c, exponent, s->style, s->signs);
 }
 
-static inline int draw_top(Scene *s, int family) {
+static inline int draw_top(Scene *s, int kind) {
   const Spec *spec = s->spec;
   int high = spec->a.emax + spec->b.emax, low = lowest(&spec->a) + lowest(&spec->b);
   if (spec->blocks) {
     low = high + 2 * lowest(&spec->scale);
     high += 2 * spec->scale.emax;
   }
-  if (family == NEAR_UNDERFLOW) {
+  if (kind == NEAR_UNDERFLOW) {
     /* The floor of the result's range, or of the products' own. */
     int bottom = below(s, 4) ? greater_of(low, lowest(&spec->d) - 8) : low;
     return bottom + below(s, spec->d.fraction_bits + 12);
   }
-  if (family == NEAR_OVERFLOW) return lesser(high, spec->d.emax + 1) - below(s, 6);
-  if (family == NARROW || family == SPECIALS) return 2;
+  if (kind == NEAR_OVERFLOW) return lesser(high, spec->d.emax + 1) - below(s, 6);
+  if (kind == NARROW || kind == SPECIALS) return 2;
   low = greater_of(low, spec->d.emin);
   high = lesser(high, spec->d.emax - 4);
   int first = between(s, low, high);
@@ -125,13 +125,13 @@ static inline int draw_top(Scene *s, int family) {
 
 static inline int draw_style(Scene *s) { return below(s, 4) ? (int)RANDOM : between(s, SHORT, ALL_ONES); }
 
-static inline void set_scene(Scene *s, int family) {
-  s->top = draw_top(s, family);
+static inline void set_scene(Scene *s, int kind) {
+  s->top = draw_top(s, kind);
   s->shift = s->spec->blocks ? s->top - s->spec->a.emax - s->spec->b.emax + below(s, 3) : 0;
-  if (family == NARROW || family == SPECIALS || family == NEAR_OVERFLOW) s->spread = 1 << below(s, 4);
-  else s->spread = family == NEAR_UNDERFLOW ? 2 << below(s, 6) : 8 << below(s, 4);
+  if (kind == NARROW || kind == SPECIALS || kind == NEAR_OVERFLOW) s->spread = 1 << below(s, 4);
+  else s->spread = kind == NEAR_UNDERFLOW ? 2 << below(s, 6) : 8 << below(s, 4);
   s->style = draw_style(s);
-  if (family == TIES) s->style = below(s, 4) ? POWER_OF_TWO : SHORT;
+  if (kind == TIES) s->style = below(s, 4) ? POWER_OF_TWO : SHORT;
   s->signs = lesser(below(s, 8), EITHER);
 }
 
@@ -272,27 +272,27 @@ static inline void add_specials(Scene *s) {
 }
 
 /* Products of narrow formats never reach the ends of the accumulator's range, but c does. */
-static inline void add_extremes(Scene *s, int family) {
+static inline void add_extremes(Scene *s, int kind) {
   const Codes *c = &s->spec->c;
-  if (below(s, 3) == 0) set_c(s, family == NEAR_OVERFLOW ? c->emax : c->emin - below(s, c->fraction_bits));
+  if (below(s, 3) == 0) set_c(s, kind == NEAR_OVERFLOW ? c->emax : c->emin - below(s, c->fraction_bits));
   thin(s, 1 << below(s, 7));
 }
 
 /* Fill `row`, of row_length(spec) words, with one case of the suite. */
 static inline void suite_case(const Spec *spec, uint64_t seed, uint64_t number, uint64_t *row) {
   Scene s = {spec, row, mix(mix(seed + GOLDEN) + number), 0, 0, 0, 0, 0};
-  int family = (int)(number % FAMILY_COUNT);
-  if (family == RAW) {
+  int kind = (int)(number % KIND_COUNT);
+  if (kind == RAW) {
     fill_raw(&s);
     return;
   }
-  set_scene(&s, family);
+  set_scene(&s, kind);
   fill_terms(&s);
-  if (family == CANCELLATION) add_cancellation(&s);
-  else if (family == TIES) add_ties(&s);
-  else if (family == SPARSE) thin(&s, below(&s, 4));
-  else if (family == SPECIALS) add_specials(&s);
-  else if (family == NEAR_UNDERFLOW || family == NEAR_OVERFLOW) add_extremes(&s, family);
+  if (kind == CANCELLATION) add_cancellation(&s);
+  else if (kind == TIES) add_ties(&s);
+  else if (kind == SPARSE) thin(&s, below(&s, 4));
+  else if (kind == SPECIALS) add_specials(&s);
+  else if (kind == NEAR_UNDERFLOW || kind == NEAR_OVERFLOW) add_extremes(&s, kind);
 }
 
 #endif
