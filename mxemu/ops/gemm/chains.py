@@ -219,7 +219,7 @@ def taken(x: Array, indices: Array, axis: int) -> Array:
         result = x.take(indices, axis)
     if indices.min(initial=0) < 0:
         result[along(indices < 0)] = 0
-    return np.moveaxis(result, axis - 1, 0)
+    return np.asarray(np.moveaxis(result, axis - 1, 0))
 
 
 def _common_run(indices: Array, size: int) -> int:
