@@ -107,9 +107,7 @@ def main():
     parser.add_argument("--out", type=Path, help="a JSON file for the results")
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N or interpreter")
     parser.add_argument("--size", type=int, default=4096, help="M, N and K of the timed products")
-    parser.add_argument(
-        "--seconds", type=float, default=100, help="no further unit is checked after this long"
-    )
+    parser.add_argument("--seconds", type=float, default=100, help="when checking, and then timing, stops")
     options = parser.parse_args()
     try:
         device = gpu.device_named(options.device)
@@ -124,10 +122,11 @@ def main():
     report = {"device": name, "torch": torch.__version__, "triton": triton.__version__, "size": options.size}
     report |= {"agreed": [], "refused": [], "not_reached": 0, "failures": [], "speeds": []}
     agreement(device, options.seconds, min(options.size**2, 1 << 16), report)
-    print(
-        f"{name}: {len(report['agreed'])} datapaths agree, {report['not_reached']} not reached"
-    )
+    print(f"{name}: {len(report['agreed'])} datapaths agree, {report['not_reached']} not reached")
+    deadline = time.monotonic() + options.seconds
     for arch, fmt in TIMED:
+        if time.monotonic() > deadline and report["speeds"]:
+            break
         try:
             row = speed(arch, fmt, options.size, device, torch)
         except Exception as error:

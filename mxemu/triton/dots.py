@@ -35,8 +35,10 @@ class Instruction(NamedTuple):
     """One of `SPLIT_PRECISIONS`, if fp32 operands are multiplied in narrow parts."""
 
     def __str__(self) -> str:
-        promotion = self.promote_every and f"promoted every {self.promote_every} k"
-        return ", ".join(filter(None, (str(self.unit), self.split, self.order and "k permuted", promotion)))
+        promotion = f"promoted every {self.promote_every} k" if self.promote_every else ""
+        return ", ".join(
+            filter(None, (str(self.unit), self.split, "k permuted" * bool(self.order), promotion))
+        )
 
     def run(self, a: Array, b: Array, c: Array, scales: Scales | None = None) -> Array:
         """a @ b + c, in c's dtype."""
