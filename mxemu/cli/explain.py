@@ -10,13 +10,11 @@ from typing import Any
 import click
 
 from mxemu.analysis.explain import explain
-from mxemu.analysis.explain.typed import as_product, parse_integers, parse_numbers
+from mxemu.analysis.typed import as_product, parse_integers, parse_numbers
 from mxemu.cli.matrices import Reader, own_formats, reader_options
 from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import json_option, print_json
 from mxemu.errors import plain
-from mxemu.formats import FP32, INT32, Array
-from mxemu.ops.arrays import operand_words
 from mxemu.ops.scales import are_instruction_scales
 from mxemu.units.lookup import unit
 from mxemu.units.plan import Plan
@@ -77,9 +75,7 @@ def command(
     acc: str | None,
     instruction: str | None,
     plans: tuple[str, ...],
-    scale_block: str | None,
     out: str | None,
-    kept: str | None,
     reader: Reader,
     all_steps: bool,
     as_json: bool,
@@ -97,11 +93,7 @@ def command(
         raise click.UsageError("give A, B and perhaps C, as in: mxemu explain 1,2^-24 1,1 --fmt bf16")
     chips = [arch_or_unit(name) for name in listed(archs)]
     reader = dataclasses.replace(reader, inline=parse_numbers)
-    keywords: dict[str, Any] = {
-        name: reader.scales(text, name) if name in ("scale_a", "scale_b") else reader.matrix(text, name, FP32)
-        for name, text in epilogue.items()
-        if text is not None
-    }
+    keywords = reader.keywords(**epilogue)
     choice: dict[str, Any] = {"acc": format_names(acc), "instruction": instruction}
     formats: Any = format_names(fmt)
     units = [chip for chip in chips if isinstance(chip, Unit)]
@@ -121,9 +113,7 @@ def command(
         chips,
         at=None if at is None else parse_integers(at, "--at"),
         plan=[Plan.parse(text) for text in plans] or None,
-        scale_block=None if scale_block is None else parse_integers(scale_block, "--scale-block"),
         out=out,
-        kept=None if kept is None else _indices(reader.matrix(kept, "kept", INT32)),
         **choice,
         **keywords,
     )
@@ -131,7 +121,3 @@ def command(
         print_json(explanation.to_dict())
     else:
         click.echo(plain(explanation.text(all_steps=all_steps, width=shutil.get_terminal_size().columns)))
-
-
-def _indices(numbers: Array) -> Array:
-    return operand_words(numbers, INT32, "kept", strict=True).view(INT32.dtype)

@@ -1,13 +1,11 @@
 """`mxemu identify`."""
 
 import contextlib
-import dataclasses
 import shutil
 from typing import Any
 
 import click
 
-from mxemu.analysis.explain.typed import parse_integers, parse_numbers
 from mxemu.analysis.identify import identify
 from mxemu.analysis.identify.report import misplaces_k
 from mxemu.cli.matrices import Reader, own_formats, reader_options
@@ -15,8 +13,7 @@ from mxemu.cli.names import arch_or_unit, format_names, listed
 from mxemu.cli.output import force_option, json_option, note, print_json, progress_bar
 from mxemu.errors import InputError, plain
 from mxemu.files import refuse_overwrite
-from mxemu.formats import FP32, INT32, FormatsLike, format_named
-from mxemu.ops.arrays import operand_words
+from mxemu.formats import FormatsLike, format_named
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import unit
 from mxemu.units.plan import Plan
@@ -64,8 +61,6 @@ def command(
     plans: tuple[str, ...],
     max_splits: int,
     exhaustive: bool,
-    scale_block: str | None,
-    kept: str | None,
     reader: Reader,
     save_plan: str | None,
     force: bool,
@@ -93,16 +88,7 @@ def command(
     output = format_named(out, (units[0].a_format,) * 2 if units else None) if out else None
     d = reader.matrix(files[-1] if files[1:] else f"{files[0]}:d", "d", output)
 
-    typed = dataclasses.replace(reader, inline=parse_numbers)
-    keywords: dict[str, Any] = {
-        name: typed.scales(text, name) if name in ("scale_a", "scale_b") else typed.matrix(text, name, FP32)
-        for name, text in epilogue.items()
-        if text is not None
-    }
-    if scale_block is not None:
-        keywords["scale_block"] = parse_integers(scale_block, "--scale-block")
-    if kept is not None:
-        keywords["kept"] = operand_words(reader.matrix(kept, "kept", INT32), INT32, "kept", strict=True)
+    keywords = reader.keywords(**epilogue)
     search: dict[str, Any] = {
         "max_splits": max_splits,
         "exhaustive": exhaustive,

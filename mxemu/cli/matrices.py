@@ -3,20 +3,22 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import click
 
+from mxemu.analysis.typed import parse_integers, parse_numbers
 from mxemu.cli.output import note
 from mxemu.errors import FileFormatError
-from mxemu.formats import FP32, Array, Format, format_named, format_of_dtype
+from mxemu.formats import FP32, INT32, Array, Format, format_named, format_of_dtype
 from mxemu.matrices.containers import MissingArrayError
 from mxemu.matrices.loading import read_matrix, split_name
 from mxemu.matrices.options import Options
 from mxemu.ops.arrays import operand_words
 from mxemu.units.record import Unit
 
+_SCALES = ("scale_a", "scale_b")
 _FILE_OPTIONS = (
     click.option("--transpose-a", is_flag=True, help="A and its scales are stored [K, M]."),
     click.option("--transpose-b", is_flag=True, help="B and its scales are stored [N, K], as weights are."),
@@ -73,6 +75,23 @@ class Reader:
             return self.matrix(file, name, FP32)
         fmt = format_named(self.scale)
         return operand_words(self.matrix(file, name, fmt), fmt, name, strict=True).view(fmt.dtype)
+
+    def keywords(self, kept: str | None, scale_block: str | None, **terms: str | None) -> dict[str, Any]:
+        """Those of `gemm`'s keywords that are given, each typed or in a file."""
+        typed = replace(self, inline=parse_numbers)
+        given: dict[str, Any] = {
+            name: typed.scales(text, name)
+            if name in ("scale_a", "scale_b")
+            else typed.matrix(text, name, FP32)
+            for name, text in terms.items()
+            if text is not None
+        }
+        if scale_block is not None:
+            given["scale_block"] = parse_integers(scale_block, "--scale-block")
+        if kept is not None:
+            words = operand_words(typed.matrix(kept, "kept", INT32), INT32, "kept", strict=True)
+            given["kept"] = words.view(INT32.dtype)
+        return given
 
     def matrix(self, file: str, name: str, fmt: Format | None) -> Array:
         """Any one array. `name` is its part in the product: a, scale_b, d, bias and so on."""

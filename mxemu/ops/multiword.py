@@ -1,13 +1,12 @@
 """`multiword`: a product of wide numbers from several products of narrow ones."""
 
 import math
-from collections.abc import Callable, Collection
-from numbers import Integral
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mxemu.errors import InputError, unknown_name
+from mxemu.errors import InputError, check_choice, is_integer
 from mxemu.formats import FP32, FP64, INT32, Array, Format, FormatLike, FormatsLike, format_named
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.ops.arrays import as_array, round_to_words
@@ -74,11 +73,11 @@ def multiword(
     chosen = unit(arch, fmt, instruction=instruction)
     result, exact = format_named(out), chosen.d_format.is_integer
     _check_unit(chosen, words, result)
-    _check_choice("order", order, ORDERS)
-    _check_choice("accumulate", accumulate, ("inside", "outside"))
-    _check_choice("partials", partials, ("leading", "all"))
-    _check_choice("weights", weights, ("sum", "operand"))
-    _check_choice("rounding", rounding, ROUNDINGS)
+    check_choice("order", order, ORDERS)
+    check_choice("accumulate", accumulate, ("inside", "outside"))
+    check_choice("partials", partials, ("leading", "all"))
+    check_choice("weights", weights, ("sum", "operand"))
+    check_choice("rounding", rounding, ROUNDINGS)
     if promote_every is not None and accumulate == "inside":
         raise InputError("promote_every adds outside the unit, so it needs accumulate='outside'")
     if result is FP64 and accumulate == "inside" and not exact:
@@ -162,13 +161,8 @@ def _check_unit(chosen: Unit, words: object, result: Format) -> None:
     widest = max(chosen.a_format, chosen.b_format, key=_precision)
     # Twice what the result holds. Many more would not leave the running sum room in its range.
     most = 2 * _precision(result) // _precision(widest)
-    if not isinstance(words, Integral) or isinstance(words, bool) or not 1 <= int(words) <= most:
+    if not is_integer(words) or not 1 <= words <= most:
         raise InputError(
             f"words must be an integer from 1 to {most} for {widest}, not {words!r}; "
             f"all the bits of an {result} fit in {-(-_precision(result) // _precision(widest))}"
         )
-
-
-def _check_choice(option: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise unknown_name(f"choice of {option}", value, choices)

@@ -70,6 +70,11 @@ def test_an_output_in_decimals_needs_all_its_digits(arrays):
     assert "all its digits" in refusal("identify", "a.npy", "b.npy", "d.csv", *SEARCH)
 
 
+def test_a_negative_kept_is_named_as_it_was_given():
+    np.savez("x", a=[[0.0, 2, 0, 0]], b=np.ones((4, 1)), d=np.float32([[2]]), kept=[[-1, 1]])
+    assert " is -1;" in refusal("identify", "x.npz", "--fmt", "fp16", "--kept", "x.npz:kept", *SEARCH)
+
+
 def test_bit_patterns_scales_and_an_epilogue_are_read():
     a, b, scales = scaled_operands("e4m3", "ue8m0", 32, 6, 128, 5)
     terms = {"c": factors(6, 5), "bias": factors(5)}

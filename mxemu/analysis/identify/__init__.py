@@ -1,7 +1,7 @@
 """`identify`: which units, input conversions and plans reproduce a GPU's output."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from mxemu.formats import FormatsLike
 from mxemu.ops.arrays import as_array, checked_threads
 from mxemu.ops.gemm import is_scaled
 from mxemu.ops.gemm.problem import problem_of, sample_places
+from mxemu.tasks import Progress
 from mxemu.units.lookup import ArchLike, is_capability
 from mxemu.units.plan import Plan, checked_plan
 from mxemu.units.plan.fields import MAX_SPLITS
@@ -52,7 +53,7 @@ def identify(
     instruction: str | None = None,
     strict: bool = False,
     threads: int | None = None,
-    progress: Callable[[float, float], None] | None = None,
+    progress: Progress | None = None,
     **keywords: Any,
 ) -> Identification:
     """Find the units and plans under which a @ b + c has exactly the bits of d.

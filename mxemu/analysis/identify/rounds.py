@@ -47,10 +47,10 @@ class Rounds(NamedTuple):
             for rounding in input_roundings(self.problem, group[0]):
                 yield Candidate(tuple(group), Plan(input_rounding=rounding), "mfma")
 
-    def on(self, *vendors: str) -> "Rounds":
-        """For the units of these vendors alone, and any custom ones."""
+    def on(self, vendor: str) -> "Rounds":
+        """For the units of this vendor alone, and any custom ones."""
         return self._replace(
-            units=[x for x in self.units if x.custom or ARCHITECTURES[x.arch].vendor in vendors]
+            units=[x for x in self.units if x.custom or ARCHITECTURES[x.arch].vendor == vendor]
         )
 
     def plain(self, kind: Kind) -> list[Grid]:

@@ -11,7 +11,7 @@ from mxemu.ops.gemm.problem import Problem
 from mxemu.units.architectures import ARCHITECTURES, Architecture
 from mxemu.units.lookup import ArchLike, chip_or_unit, format_pair
 from mxemu.units.plan.fields import ROUNDINGS
-from mxemu.units.record import Unit
+from mxemu.units.record import Unit, role_of
 
 
 def candidate_units(
@@ -39,7 +39,7 @@ def candidate_units(
                 continue
             units.append(default)
             if instruction is None:
-                units += [x for x in chip.units_for(inputs) if _role(x) == _role(default)]
+                units += [x for x in chip.units_for(inputs) if role_of(x) == role_of(default)]
     if not units:
         raise InputError(f"no GPU that was searched can run this; for one, {refusals[0]}")
     return list(dict.fromkeys(units))
@@ -74,7 +74,7 @@ def reading(unit: Unit) -> Hashable:
 
 def arithmetic(unit: Unit) -> Hashable:
     """Equal for units that compute the same. K sets only the padding, which can change only a -0."""
-    return _role(unit), unit.datapath, unit.custom and unit.shape.k
+    return role_of(unit), unit.datapath, unit.custom and unit.shape.k
 
 
 def grouped(units: Iterable[Unit], key: Callable[[Unit], Hashable]) -> list[list[Unit]]:
@@ -90,7 +90,3 @@ def _input_formats(fmt: FormatsLike, chip: Architecture) -> list[tuple[Format, F
     if named == (FP32, FP32):
         return [named, (TF32, TF32), (BF16, BF16)]
     return [named, (BF16, BF16)] if named == (FP16, FP16) and chip.name == "cdna2" else [named]
-
-
-def _role(unit: Unit) -> Hashable:
-    return reading(unit), unit.c_format, unit.d_format

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.errors import InputError, InputTypeError, unknown_name
+from mxemu.errors import InputError, InputTypeError, is_integer, unknown_name
 from mxemu.formats import (
     E4M3,
     E5M2,
@@ -260,9 +259,7 @@ def _scale(x: Array | None, name: str, shape: ProductShape, matrix: Dimensions, 
 def _block_scales(left: Array | None, right: Array | None, block: Any, shape: ProductShape) -> Scales:
     """The scales with one row for each row of a, and one column for each column of b."""
     sizes = tuple(block) if isinstance(block, tuple | list) else ()
-    if len(sizes) != 3 or not all(
-        type(x) is not bool and isinstance(x, Integral) and int(x) > 0 for x in sizes
-    ):
+    if len(sizes) != 3 or not all(is_integer(x) and x > 0 for x in sizes):
         raise InputError(
             f"scale_block is three positive integers (m, n, k), as in (1, 128, 128), not {block!r}"
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.errors import InputError, checked_count, unknown_name
+from mxemu.errors import InputError, check_choice, checked_count
 
 MAX_LENGTH = 1 << 30
 AXES = ("rows", "columns")
@@ -122,11 +122,6 @@ def brief(record: Any, also: frozenset[str] = frozenset()) -> str:
 def store(record: object, **checked: object) -> None:
     """Give a frozen record its fields in their one spelling."""
     vars(record).update(checked)
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise unknown_name(f"choice of {name}", value, choices)
 
 
 def checked_counts(name: str, values: Any, least: int) -> tuple[int, ...]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mxemu.errors import InputError, InputTypeError, checked_count, unknown_name
+from mxemu.errors import InputError, InputTypeError, check_choice, checked_count, unknown_name
 from mxemu.formats import BF16, FP16, FP32, format_named
-from mxemu.units.plan.blocks import MAX_LENGTH, Stagger, StreamK, check_choice, checked_counts, store
+from mxemu.units.plan.blocks import MAX_LENGTH, Stagger, StreamK, checked_counts, store
 
 MAX_SPLITS = 4096
 

@@ -5,7 +5,7 @@ import re
 from mxemu.errors import InputError
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.lookup import unit as unit_named
-from mxemu.units.record import Unit
+from mxemu.units.record import Unit, role_of
 
 FMA = "fma"
 _WAVE = 64
@@ -20,8 +20,9 @@ def sibling(unit: Unit, instruction: str) -> Unit:
         return unit_named("ieee", inputs, acc=accumulator)
     if size := re.fullmatch(r"(\d{1,4})x(\d{1,4})", instruction):
         kin = [unit] if unit.custom else [unit, *ARCHITECTURES[unit.arch].units]
+        wanted = role_of(unit), unit.blocks, int(size[1]), int(size[2])
         for other in kin:
-            if _role(other) == _role(unit) and other.shape[:2] == (int(size[1]), int(size[2])):
+            if (role_of(other), other.blocks, *other.shape[:2]) == wanted:
                 return other
         raise InputError(f"the plan runs on a {instruction} instruction, and {unit} has no such form")
     scale, block = unit.scaling or (None, None)
@@ -34,21 +35,10 @@ def lane_runs(unit: Unit) -> tuple[int, int] | None:
     name, (m, _, k), bits = unit.instruction, unit.shape, max(unit.a_format.bits, unit.b_format.bits)
     if name.startswith("v_mfma"):
         count = _WAVE // (m * unit.blocks)
-        return count, min(k // count, 16 if bits == 8 else k)
+        # A unit file can have a shape that no wave holds.
+        return (count, min(k // count, 16 if bits == 8 else k)) if 1 <= count <= k else None
     if name.startswith("v_wmma"):
-        return (1, k) if unit.arch == "rdna3" else (2, 4 if bits == 16 else k // 2)
+        return (1, k) if unit.arch == "rdna3" else (2, 4 if bits == 16 else max(k // 2, 1))
     if name.startswith("mma.sync") and unit.blocks == 1:
         return 4, max(32 // bits, 1) if bits != 6 else 4
     return None
-
-
-def _role(unit: Unit) -> tuple[object, ...]:
-    return (
-        unit.a_format,
-        unit.b_format,
-        unit.c_format,
-        unit.d_format,
-        unit.scaling,
-        unit.sparsity,
-        unit.blocks,
-    )

@@ -1,5 +1,6 @@
 """Every field of a plan, against the slow model and against cuBLASLt."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import mxemu
 from mxemu import Plan, Stagger, StreamK, gemm
 from mxemu.testing import assert_bitwise, assert_gemm_sample
+from mxemu.units.record import Shape
 from tests.ops.gemm.data import factors, operands, seed_8888
 from tests.ops.gemm.recorded import recorded_calls
 from tests.ops.gemm.slow import slow_gemm
@@ -158,6 +160,13 @@ def test_random_library_plans_equal_the_slow_model(arch, fmt, instruction, lanes
 def test_lanes_take_k_in_the_published_order_and_leave_the_tail_alone(arch, starts):
     chain = Plan(tile=32, lane_width=8).schedule(mxemu.unit(arch, "bf16"), 52)
     assert chain.ks.tolist() == [start + i for start in starts for i in range(4)] + list(range(32, 52))
+
+
+@pytest.mark.parametrize("shape", [(128, 16, 16), (16, 16, 1)])
+def test_a_custom_shape_that_no_wave_holds_has_no_lanes(shape):
+    unit = dataclasses.replace(mxemu.unit("mi300x", "bf16").replace(step=1), shape=Shape(*shape))
+    with pytest.raises(mxemu.MxemuError, match="lane_width does not apply"):
+        Plan(lane_width=8).check_for(unit)
 
 
 def test_an_mi300x_figure_comes_from_one_call():
