@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.errors import InputError, check_choice, is_integer
 from mxemu.formats import FP32, FP64, INT32, Array, Format, FormatLike, FormatsLike, format_named
@@ -29,8 +30,8 @@ ROUNDINGS = ("rne", "rna", "rz")
 
 
 def multiword(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     fmt: FormatsLike | None,
     arch: ArchLike,
     *,

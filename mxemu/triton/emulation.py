@@ -38,6 +38,9 @@ def emulate(gpu: str, *, config: ChooseConfig | None = None) -> "Emulation":
         config: Picks an autotuned kernel's `triton.Config` from its whole list. By default the list is
             pruned as on a GPU, and the first that compiles runs; nothing is timed.
 
+    Returns:
+        The context, which records what ran in it.
+
     Raises:
         InputError: Triton does not compile for this GPU.
         MissingExtraError: The installed Triton is a release whose internals mxemu does not know.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.analysis.diagnosis import Diagnosis, diagnose
 from mxemu.analysis.identify import space
@@ -37,15 +38,15 @@ _ALWAYS_CONFIRMED = 32
 
 
 def identify(
-    a: Any,
-    b: Any,
-    c: Any,
-    d: Any,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None,
+    d: ArrayLike,
     fmt: FormatsLike,
     *,
     arch: ArchLike | Sequence[ArchLike] | None = None,
     plan: Plan | Sequence[Plan] | None = None,
-    at: tuple[Any, ...] | None = None,
+    at: tuple[ArrayLike, ...] | None = None,
     max_splits: int = 32,
     exhaustive: bool = False,
     seed: int = 0,

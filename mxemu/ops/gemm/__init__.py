@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mxemu.formats import Array, FormatLike, FormatsLike
 from mxemu.kernels import gpu
@@ -25,25 +26,25 @@ _SAMPLED_OPERANDS = 1 << 22
 
 
 def gemm(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     fmt: FormatsLike | None,
     arch: ArchLike,
     *,
     plan: Plan | None = None,
-    c: Any = None,
-    alpha: Any = None,
-    beta: Any = None,
-    bias: Any = None,
-    scale_a: Any = None,
-    scale_b: Any = None,
+    c: ArrayLike | None = None,
+    alpha: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
     scale_block: tuple[int, int, int] | None = None,
-    scale_out: Any = None,
+    scale_out: ArrayLike | None = None,
     out: FormatLike | None = None,
     saturate: bool | None = None,
     acc: FormatsLike | None = None,
     instruction: str | None = None,
-    kept: Any = None,
+    kept: ArrayLike | None = None,
     strict: bool = False,
     threads: int | None = None,
     device: gpu.DeviceLike = None,
