@@ -35,7 +35,7 @@ class Run(NamedTuple):
 class Plan(Fields):
     """A GEMM's schedule. The default is one chain over ascending k. Lengths are counted in k.
 
-    Fields that cannot go together raise `InputError`.
+    docs/gemm.md has a table of the fields. Those that cannot go together raise `InputError`.
     """
 
     def __repr__(self) -> str:
