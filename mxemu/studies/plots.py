@@ -53,7 +53,7 @@ class _Curve(NamedTuple):
     @property
     def lost(self) -> Array:
         """The x of each point that has no finite value."""
-        return self.points[~np.isfinite(self.points[:, 1]), 0]
+        return np.extract(~np.isfinite(self.points[:, 1]), self.points[:, 0])
 
 
 def rendered(title: str, grid: list[list[Panel]]) -> dict[str, bytes]:
@@ -174,8 +174,8 @@ def _draw_markers(axes: Axes, curves: list[_Curve]) -> None:
 
 def _draw_lost(axes: Axes, curves: list[_Curve], lanes: int, label: str) -> None:
     """Points with no finite value go in a band above the scale, where each curve has a lane."""
-    inches_above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, axes.transAxes)
-    place = blended_transform_factory(axes.transAxes, inches_above)
+    above = axes.figure.dpi_scale_trans + ScaledTranslation(0, 1, axes.transAxes)  # type: ignore[arg-type]
+    place = blended_transform_factory(axes.transAxes, above)
     band = axes.inset_axes((0, 0, 1, _LANE_INCHES * (lanes + 3)), transform=place, sharex=axes)
     band.set(facecolor="#ededed", ylim=(lanes, -2.5), yticks=[])
     band.xaxis.set_visible(False)
