@@ -13,6 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from mxemu.formats import BF16, E2M1, FP16, FP32, FP64, INT8, UE4M3, UE8M0, Array, Format, format_named
 from mxemu.kernels.operands import Scales
 from mxemu.ops.gemm.fma import fma
+from mxemu.ops.tensors import unpack_fp4
 from mxemu.triton.compiled import Compiled, Lowering, Site
 from mxemu.triton.dots import SPLIT_PRECISIONS, Instruction, instruction_for
 from mxemu.triton.values import converted, format_of, handle_of, is_stored_as_words, values_of
@@ -299,11 +300,7 @@ def _widened(x: TensorHandle) -> Array:
 
 
 def _unpacked(x: TensorHandle, fmt: Format, axis: int) -> Array:
-    if fmt is not E2M1:
-        return values_of(x)
-    packed = np.moveaxis(x.data, axis, -1)
-    words = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)
-    return np.moveaxis(words.view(E2M1.dtype), -1, axis)
+    return unpack_fp4(x.data, axis) if fmt is E2M1 else values_of(x)
 
 
 def _scale_words(scale: TensorHandle | None, scaling: Scaling, operand: Array) -> Array:

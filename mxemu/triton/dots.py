@@ -91,9 +91,8 @@ def instruction_for(arch: str, lowering: Lowering, depth: int, scaling: Scaling 
 
 def _unit_for(arch: str, lowering: Lowering, scaling: Scaling | None) -> Unit:
     family, a, b, d, _, shape, _ = lowering
-    on_nvidia = not family.startswith("v_")
     # An fp32 MFMA takes one k from each lane, and its tf32 form takes two.
-    if a is FP32 and (on_nvidia or shape[0] * shape[2] == 128):
+    if a is FP32 and (ARCHITECTURES[arch].vendor == "NVIDIA" or shape[0] * shape[2] == 128):
         a = b = TF32
     units = [
         candidate

@@ -11,7 +11,7 @@ from mxemu.kernels.gpu.devices import Device
 from mxemu.kernels.gpu.factors import Factor
 from mxemu.kernels.gpu.sources import FMA_SOURCE, WORDS_AT_ONCE, Tile, plane_count, sources
 from mxemu.kernels.gpu.steps import stored_order
-from mxemu.kernels.operands import Operands
+from mxemu.kernels.operands import Operands, distinct
 from mxemu.units.record import Unit
 
 Tensor = Any
@@ -23,9 +23,9 @@ def on_device(x: Array | Tensor, device: Device) -> Tensor:
     if not isinstance(x, np.ndarray):
         x = x.detach()
         words = x if x.is_floating_point() else x.view(getattr(torch, f"int{8 * x.element_size()}"))
-        return _distinct(words, words.stride()).to(device.memory).expand(x.shape)
-    distinct = np.array(_distinct(x, x.strides), order="C")
-    tensor = torch.from_numpy(distinct if x.dtype.kind == "f" else distinct.view(f"i{x.itemsize}"))
+        return distinct(words).to(device.memory).expand(x.shape)
+    once = np.array(distinct(x), order="C")
+    tensor = torch.from_numpy(once if x.dtype.kind == "f" else once.view(f"i{x.itemsize}"))
     return tensor.to(device.memory).expand(x.shape)
 
 
@@ -42,7 +42,7 @@ def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -
     ) -> tuple[Tensor, int]:
         """Panels of words[..., k, line], and how many lie between two of the batch: 0 if it is broadcast."""
         arrays = [words] if scales is None else [words, scales]
-        shared = all(_distinct(x, x.stride()).shape[:-2].numel() == 1 for x in arrays)
+        shared = all(distinct(x).shape[:-2].numel() == 1 for x in arrays)
         words, *rest = (
             x[(0,) * len(batch)][None] if shared else x.reshape(-1, *x.shape[-2:]) for x in arrays
         )
@@ -107,10 +107,6 @@ def fma(x: Tensor, y: Tensor, z: Tensor, device: Device) -> Tensor:
     if size := result.numel():
         device.launch(FMA_SOURCE, -(-size // WORDS_AT_ONCE), x, y, z, result, size)
     return result
-
-
-def _distinct(x: Array | Tensor, strides: tuple[int, ...]) -> Any:
-    return x[tuple(slice(None) if stride else slice(1) for stride in strides)]
 
 
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
