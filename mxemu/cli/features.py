@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from mxemu.cli.output import plain, print_json, print_table
+from mxemu.cli.output import print_json, print_table
+from mxemu.errors import plain
 from mxemu.probes.vectors import unit_features
 from mxemu.units.record import Unit
 

@@ -9,8 +9,8 @@ import click
 from mxemu.cli.features import STYLES, print_features
 from mxemu.cli.list_report import print_chips, print_defaults, print_summary, print_units
 from mxemu.cli.names import format_names, listed
-from mxemu.cli.output import json_option, plain, print_json
-from mxemu.errors import InputError
+from mxemu.cli.output import json_option, print_json
+from mxemu.errors import InputError, plain
 from mxemu.units.architectures import ARCHITECTURES, Architecture
 from mxemu.units.evidence import counts_of
 from mxemu.units.lookup import chip_or_unit, format_pair, names_a_file, unit

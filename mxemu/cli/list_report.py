@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import click
 
-from mxemu.cli.output import plain, print_table, say
+from mxemu.cli.output import print_table, say
+from mxemu.errors import plain
 from mxemu.units.architectures import Architecture, instruction_of
 from mxemu.units.evidence import KINDS, Counts, counts_of
 from mxemu.units.record import Unit

@@ -12,11 +12,11 @@ from click.core import ParameterSource
 
 from mxemu.cli import probe_here, probe_library
 from mxemu.cli.names import arch_or_unit
-from mxemu.cli.output import force_option, json_option, plain, print_json, progress_bar
+from mxemu.cli.output import force_option, json_option, print_json, progress_bar
 from mxemu.cli.probe_names import Names
 from mxemu.cli.probe_report import print_prose, report_on
 from mxemu.cli.scheduler import scheduler_options
-from mxemu.errors import FileFormatError
+from mxemu.errors import FileFormatError, plain
 from mxemu.files import locked, refuse_overwrite
 from mxemu.probes import kits, suites
 from mxemu.probes.cases import Signature

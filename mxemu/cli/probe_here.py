@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from mxemu.cli.output import note, plain, print_json, print_table, progress_bar
+from mxemu.cli.output import note, print_json, print_table, progress_bar
 from mxemu.cli.probe_names import Names
 from mxemu.cli.probe_report import MODEL_OUTPUT, device_line, mismatch_count, print_details, print_prose
+from mxemu.errors import plain
 from mxemu.probes import kits
 from mxemu.survey.detect import find_chip
 from mxemu.survey.here import Survey, probe_here

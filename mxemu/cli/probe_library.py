@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from mxemu.cli.output import plain, print_json, print_table, progress_bar
+from mxemu.cli.output import print_json, print_table, progress_bar
 from mxemu.cli.probe_report import MODEL_OUTPUT, device_line, print_prose
-from mxemu.errors import InputError
+from mxemu.errors import InputError, plain
 from mxemu.files import locked, refuse_overwrite
 from mxemu.formats import format_named
 from mxemu.probes.kits.recipes import safe_name

@@ -47,9 +47,9 @@ class Names:
         return chip.recipe_for(self.unit(chip.arch))
 
     def signature(self) -> Signature:
-        if self.fmt is None or self.instruction is not None:
+        if (formats := format_names(self.fmt)) is None or self.instruction is not None:
             raise click.UsageError("give --arch, or without --instruction just --fmt")
-        a, b = format_pair(format_names(self.fmt))
+        a, b = format_pair(formats)
         c, d = format_pair(format_names(self.acc) or (FP64 if a == FP64 else FP32))
         scaling = scaling_named(self.scale, self.scale_block)
         k = self.k if self.k is not None else 32 if scaling else 16

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from mxemu.cli.output import plain, print_table, progress_bar, say
-from mxemu.errors import InputError
+from mxemu.cli.output import print_table, progress_bar, say
+from mxemu.errors import InputError, plain
 from mxemu.files import refuse_overwrite
 from mxemu.probes.protocol import RunnerLabels, describe
 from mxemu.results.captures import compact

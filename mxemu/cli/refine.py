@@ -12,9 +12,9 @@ import click
 import numpy as np
 
 from mxemu.cli.names import format_names
-from mxemu.cli.output import force_option, json_option, plain, print_json, print_table, progress_bar
+from mxemu.cli.output import force_option, json_option, print_json, print_table, progress_bar
 from mxemu.cli.scheduler import scheduler_options
-from mxemu.errors import InputError
+from mxemu.errors import InputError, plain
 from mxemu.probes.runner import Runner
 from mxemu.refinement import Counterexample, Fit, refine
 from mxemu.refinement.journal import REPORT_FILE, UNIT_FILE

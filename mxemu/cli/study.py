@@ -10,8 +10,9 @@ import click
 from click.core import ParameterSource
 
 from mxemu.cli.names import listed
-from mxemu.cli.output import json_option, note, plain, print_json, print_table, progress_bar, say
+from mxemu.cli.output import json_option, note, print_json, print_table, progress_bar, say
 from mxemu.cli.scheduler import scheduler_options
+from mxemu.errors import plain
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
 from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
 from mxemu.studies.folder import FIGURES, REPORT, RESULTS, SETTINGS
@@ -27,9 +28,6 @@ from mxemu.studies.study import Row, Study
 from mxemu.studies.targets import choose_targets, format_label
 
 Decorator = Callable[[Callable[..., None]], Any]
-
-# Columns' headers, for a terminal of 80 columns.
-_SHORTER = {"first_differing_token": "text_parts_at"}
 
 
 class _Count(click.IntRange):

@@ -66,8 +66,8 @@ class Layout:
 
 def _row_major(x: Matrix, lanes: int) -> Storage:
     row = x.columns * x.bits
-    digits = _bits(x.rows, row), _bits(x.columns, x.bits), _bits(x.blocks, x.rows * row)
-    return Storage(x.size * x.bits // lanes, *((digit,) for digit in digits))
+    block = _bits(x.blocks, x.rows * row)
+    return Storage(x.size * x.bits // lanes, (_bits(x.rows, row),), (_bits(x.columns, x.bits),), (block,))
 
 
 def _quads(x: Matrix, lanes: int) -> Storage:

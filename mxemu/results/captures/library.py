@@ -98,7 +98,7 @@ def _mix(x: Array) -> Array:
     """SplitMix64's finaliser, as in the suites."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31
+    return np.asarray(x ^ x >> 31)
 
 
 def _draws(seed: int, stream: int, count: int) -> Array:
