@@ -38,14 +38,20 @@ def in_double(products, c):
     return reduce(np.add, products, c.astype(float))
 
 
-@device("fp16", 16)
+@device("fp16", 8, "fp16")
+def in_single(products, c):
+    """A chain in fp32 between an fp16 c and an fp16 d."""
+    return reduce(np.add, single(products), single(c))
+
+
+@device("fp16", 8)
 def two_lanes(products, c):
     """Even and odd k in chains of their own from +0, then their sum, then c."""
     even, odd = (reduce(np.add, single(products[lane::2]), np.float32(0)) for lane in (0, 1))
     return even + odd + c
 
 
-@device("bf16", 16)
+@device("bf16", 8)
 def halving(products, c):
     """A vector register folded in half until one lane is left, with flushes."""
     lanes = flushed(single(products))

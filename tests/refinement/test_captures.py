@@ -26,6 +26,7 @@ def refined_set(hardware, name):
     return fit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "step", "align_bits"),
     [
@@ -41,6 +42,7 @@ def test_rich_sets_pin_the_step_and_the_width(hardware, name, step, align_bits):
     assert not {"step", "align_bits"} & fit.undetermined.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
 def test_h100_fp8_with_an_fp16_result_is_the_lowered_sequence(hardware, fmt):
     fit = refined_set(hardware, f"h100-m16n8k32-{fmt}-{fmt}-fp16-fp16")
@@ -49,6 +51,7 @@ def test_h100_fp8_with_an_fp16_result_is_the_lowered_sequence(hardware, fmt):
     assert not {"groups", "group_run"} & fit.undetermined.keys()
 
 
+@pytest.mark.slow
 def test_a_mild_set_gives_ranges_and_several_families(hardware):
     undetermined = refined_set(hardware, "b200-wmma-fp16-fp16-fp16-fp16").undetermined
     assert undetermined["step"] == range(16, 65)
@@ -56,6 +59,7 @@ def test_a_mild_set_gives_ranges_and_several_families(hardware):
     assert {"exact", "fused"} <= set(undetermined["family"])
 
 
+@pytest.mark.slow
 def test_labels_make_no_difference(hardware, tmp_path):
     path = hardware / "tiles" / "v100-wmma-fp16-fp16-fp32-fp32.npz"
     (results,) = read_sets(path)

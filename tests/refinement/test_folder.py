@@ -137,6 +137,7 @@ def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(tmp_path):
     assert refined(fma, tmp_path).status == "fit"
 
 
+@pytest.mark.slow
 def test_a_run_that_discovers_a_tree_resumes_from_its_answers(tmp_path):
     first = refined(whole := Counting(backwards), tmp_path)
     again = refined(resumed := Counting(backwards), tmp_path)

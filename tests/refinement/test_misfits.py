@@ -47,6 +47,7 @@ def test_a_device_outside_every_tree_gets_minimal_counterexamples():
         assert (words(found) == words(expected)).all()
 
 
+@pytest.mark.slow
 def test_no_tree_is_bent_to_fit_a_result_that_is_always_odd():
     volta = hide(VOLTA)
 

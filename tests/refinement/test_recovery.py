@@ -22,6 +22,7 @@ CATALOGUED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SEARCHED)
 def test_a_catalogued_rule_is_recovered(family):
     hidden = CATALOGUED[family]
@@ -31,6 +32,7 @@ def test_a_catalogued_rule_is_recovered(family):
     assert outcome.families == [family]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [2, 3, 5, 6, 7, 10])
 def test_a_made_up_unit_is_recovered(seed):
     assert campaign.blind_outcome(*campaign.made_up(seed), cases=5000, fresh=2000).faults == []

@@ -11,10 +11,10 @@ from mxemu.refinement.trial import Answered, Trial
 from tools.refine_campaign import made_up
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 120, 12))])
 def test_a_row_is_wrong_exactly_where_its_unit_is(first):
     random = np.random.default_rng(first)
-    for seed in range(first, first + 30):
+    for seed in range(first, first + 12):
         hidden, k = made_up(seed)
         signature = Signature.of(hidden)._replace(k=k)
         cases = Cases.joined(

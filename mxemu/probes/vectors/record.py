@@ -133,7 +133,7 @@ class Vector:
 
 
 def threshold(result: Value | Match, n: int, findings: range) -> list[Claim]:
-    """One rung of a ladder: this result shows that the feature is at least n, any other that it is not."""
+    """This result shows that the feature is at least n, any other that it is not."""
     return [Claim(result, range(n, findings.stop)), Claim(Match.ELSE, range(findings.start, n), "less")]
 
 

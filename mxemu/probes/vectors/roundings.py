@@ -96,7 +96,7 @@ def product_rounding(space: Space) -> Iterator[Draft]:
     "c-cutoff",
     "Binades below which c is dropped",
     WIDTHS,
-    why="""Two products X and -X cancel, and in rung n c = -X / 2^n. Where c is rounded down at alignment,
+    why="""Two products X and -X cancel, and in vector n c = -X / 2^n. Where c is rounded down at alignment,
     even the smallest negative c leaves one unit of the last kept bit; a zero shows that c was dropped
     first.""",
     impossible=f"{ONE_PRODUCT}, or c cannot lie that far below a product",
@@ -183,7 +183,7 @@ def beside_c(
     "sum-bits",
     "Bits below c where a product counts",
     WIDTHS,
-    why="""c = X, and rung n has a product of X / 2^n. Where results are rounded toward zero it is negative,
+    why="""c = X, and vector n has a product of X / 2^n. Where results are rounded toward zero it is negative,
     and d falls below X if it counts. Where they are rounded to nearest it joins a product of half the last
     place of X: that tie goes to X, unless the small product is still there to break it.""",
     impossible="c cannot lie far enough above a product",

@@ -46,7 +46,7 @@ def beside_products(space: Space, large: Fraction, *small: Fraction) -> tuple[di
 
 
 def _first_loss(left: tuple[Finding, ...], signature: Signature) -> tuple[Finding, ...]:
-    """Every k has a rung, so a step ends at the first that shows a loss."""
+    """Every k has a vector, so a step ends at the first that shows a loss."""
     return left[-1:] if left[-1] != STEPS[-1] else tuple(STEPS[min(signature.k, STEPS[-1]) - 1 :])
 
 
@@ -54,8 +54,8 @@ def _first_loss(left: tuple[Finding, ...], signature: Signature) -> tuple[Findin
     "step",
     "Products per step",
     STEPS,
-    why="""Rung j adds 1 at k = 0 and takes it away at k = j. Within one step the two cancel, and d is what c
-    alone gives, in the control. If a step ends before j, c + 1 is rounded, and having grown past 2 it loses
+    why="""Vector j adds 1 at k = 0 and takes it away at k = j. Within one step the two cancel, and d is what
+    c alone gives, in the control. If a step ends before j, c + 1 is rounded, and having grown past 2 it loses
     the last bit that c had. Every third bit of c is set, in three shifts, so that one of them has that last
     bit at any width and under any rounding. A c narrower than d has no such bit; there X, -X and a tiny
     product are given in two orders, which agree within a step, while across steps only the order that cancels
@@ -86,9 +86,9 @@ def _step_by_carry(space: Space, j: int) -> Iterator[Draft]:
     "c-bits",
     "Accumulator bits, for c",
     WIDTHS,
-    why="""The products X and -X cancel, but set the exponent that c is aligned to. In rung n, c = X / 2^n
-    comes back if at least n fraction bits are kept. If all rungs pass, c is added exactly or afterwards.
-    Where a step has one product, c + X is rounded at once, and the rungs measure the result's width.""",
+    why="""The products X and -X cancel, but set the exponent that c is aligned to. In vector n, c = X / 2^n
+    comes back if at least n fraction bits are kept. If all vectors pass, c is added exactly or afterwards.
+    Where a step has one product, c + X is rounded at once, and the vectors measure the result's width.""",
     impossible=ONE_PRODUCT,
 )
 def c_bits(space: Space) -> Iterator[Draft]:
@@ -101,8 +101,8 @@ def c_bits(space: Space) -> Iterator[Draft]:
     "product-bits",
     "Accumulator bits, for products",
     WIDTHS,
-    why="""A product X is cancelled, and rung n has two more products of X / 2^n. Their sum comes back if each
-    keeps n fraction bits below X. There are two, so that a later and coarser cut cannot hide one more
+    why="""A product X is cancelled, and vector n has two more products of X / 2^n. Their sum comes back if
+    each keeps n fraction bits below X. There are two, so that a later and coarser cut cannot hide one more
     bit.""",
     impossible=ONE_PRODUCT,
 )
@@ -119,7 +119,7 @@ def product_bits(space: Space) -> Iterator[Draft]:
     "result-bits",
     "Result fraction bits",
     WIDTHS[1:],
-    why="""In rung n, 1 + 1 + 2^(1-n) needs only n - 1 bits at alignment, but n fraction bits once it is
+    why="""In vector n, 1 + 1 + 2^(1-n) needs only n - 1 bits at alignment, but n fraction bits once it is
     normalised. It comes back exactly if the result has that many.""",
 )
 def result_bits(space: Space) -> Iterator[Draft]:

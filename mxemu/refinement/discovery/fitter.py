@@ -142,7 +142,8 @@ class TreeFitter:
 
     def _search(self, descent: Descent) -> Scored:
         """Go on from the last tree. Where that stalls, try ever bolder ways out."""
-        starts = self._starts(descent)
+        # After a failure, the starts that it tried are passed over.
+        starts = islice(self._starts(descent), 2 * self._failures, None)
         first = replace(self.unit.datapath, nans=()) if self._searched else next(starts)
         best = descent.descend(first, REGULAR, careful=False)
         tried: set[tuple[Datapath, str]] = set()
@@ -182,7 +183,8 @@ class TreeFitter:
         steps += [max(members) + 1 for members in classes if len(members) > 1][:1]
         flat = next(usual_shapes(k))
         # Where only the exchanges showed anything, they may have shown groups or steps.
-        shown = [] if first_step(shape, k, classes) == flat else seen[:2] if shape != flat else steps
+        likely = steps if shape == flat else sorted({*seen[:2], *(step for step in seen if k % step == 0)})
+        shown = [] if first_step(shape, k, classes) == flat else likely
         first = dict.fromkeys(first_step(shape, step, classes) for step in shown)
         later = [first_step(shape, step, groups) for step in (*steps, *seen) for groups in (classes, ())]
         later += [usual for step in steps for usual in islice(usual_shapes(step), None if step <= 16 else 1)]
@@ -190,9 +192,13 @@ class TreeFitter:
 
         guessed = [descent.scored(replace(unit.datapath, nans=())) for unit in self._guesses]
         for shapes in filter(None, (list(first), later)):
-            fitted = [
-                descent.sweep(descent.scored(tree_of(x, self._nan, self._inner)), first_fit) for x in shapes
-            ]
+            fitted = []
+            for start in shapes:
+                fitted.append(
+                    descent.sweep(descent.scored(tree_of(start, self._nan, self._inner)), first_fit)
+                )
+                if not fitted[-1].loss:
+                    break
             ranked = sorted([*fitted, *guessed], key=lambda scored: scored.rank)
             yield from (scored.tree for scored in ranked[: len(shapes) + 1])
             guessed = []

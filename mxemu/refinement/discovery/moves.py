@@ -123,9 +123,7 @@ class Layout:
         return [over for over in Round.allowed("over") if over != "wrap" and not (last and over == "none")]
 
     def floors(self) -> tuple[int | None, ...]:
-        """Those near the end of d's range, and near the end of a narrower format's."""
-        emin = self.signature.d_format.emin
-        return None, *range(emin - 64, min(emin + 32, 4)), *range(max(emin + 32, -52), 4)
+        return None, *range(self.signature.d_format.emin - 64, 4)
 
     def settings(self) -> Grid:
         exponents = Datapath.allowed("product_exponent")[: 3 if self.signature.scaling else 2]

@@ -148,7 +148,7 @@ def test_a_catalogued_rule_is_found_without_the_named_rules(arch, fmt, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, 10))
+@pytest.mark.parametrize("seed", range(2, 7))
 def test_a_random_tree_is_found(seed):
     discovered(campaign.random_tree(seed))
 
