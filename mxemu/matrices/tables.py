@@ -139,4 +139,4 @@ def _begins_with_size(matrix: Array) -> bool:
     fractional = (np.trunc(matrix) != matrix).any(axis=0).tolist()
     if width == 2:
         return sorted(size) == sorted([count, 2])
-    return size[-1] == count and fractional == [False] * (width - 1) + [True]
+    return bool(size[-1] == count and fractional == [False] * (width - 1) + [True])
