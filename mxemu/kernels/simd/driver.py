@@ -74,32 +74,6 @@ class Walk(NamedTuple):
     """Whether b has two k for each of a's, and `kept` chooses."""
 
 
-def copier_source() -> str:
-    """A function that copies [outer][lane] words of some size from one strided place to another."""
-    function = Function(9)
-    target, target_outer, target_lane, source, source_outer, source_lane, outers, lanes, size = (
-        function.arguments
-    )
-    contiguous = target_lane.equals(size) & source_lane.equals(size)
-    with function.when(contiguous):
-        for outer in function.range(outers):
-            (target + outer * target_outer).copy_from(source + outer * source_outer, lanes * size)
-
-    # Otherwise word by word, along the axis on which the user's array is denser.
-    turn = abs(source_outer) + abs(target_outer) < abs(source_lane) + abs(target_lane)
-    turn = (turn | (abs(source_outer) < abs(source_lane)) | lanes.equals(1)) & (outers > 1)
-    slow, fast = (where(turn, x, y) for x, y in ((lanes, outers), (outers, lanes)))
-    source_slow, source_fast = where(turn, source_lane, source_outer), where(turn, source_outer, source_lane)
-    target_slow, target_fast = where(turn, target_lane, target_outer), where(turn, target_outer, target_lane)
-    for word in INTEGERS.values():
-        with function.when(~contiguous & size.equals(word.size)):
-            for i in function.range(slow):
-                for j in function.range(fast):
-                    value = (source + i * source_slow + j * source_fast).load(word)
-                    (target + i * target_slow + j * target_fast).store(value)
-    return function.source()
-
-
 def driver_source(walk: Walk) -> str:
     """A function (job, scratch) that computes the job's d."""
     function = Function(2)

@@ -5,7 +5,7 @@ every floating-point operation is IEEE's. Addresses are plain 64-bit integers.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
@@ -139,17 +139,17 @@ class Value:
         lanes = self.lanes * self.type.bits // part.bits
         return self.function.emit(part, lanes, f"bitcast {self} to {_spelled(part, lanes)}")
 
+    def shuffled(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """These lanes, where the other value's are numbered after this one's."""
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.function.emit(self.type, len(lanes), f"shufflevector {self}, {other}, {mask}")
+
     def by_registers(self, name: str, result: Type, *others: "Value") -> "Value":
         """An AVX-512 function of one register, applied to both of this value's."""
-        half, function = self.lanes // 2, self.function
-
-        def shuffled(x: Value, y: Value, lanes: range) -> Value:
-            mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-            return function.emit(x.type, len(lanes), f"shufflevector {x}, {y}, {mask}")
-
-        registers = (shuffled(self, self, range(first, first + half)) for first in (0, half))
-        low, high = (function.call_named(name, result, half, x, *others) for x in registers)
-        return shuffled(low, high, range(self.lanes))
+        half = self.lanes // 2
+        registers = (self.shuffled(self, range(first, first + half)) for first in (0, half))
+        low, high = (self.function.call_named(name, result, half, x, *others) for x in registers)
+        return low.shuffled(high, range(self.lanes))
 
     def any(self) -> "Value":
         """Whether some lane is true."""

@@ -15,7 +15,8 @@ from mxemu.kernels.operands import Operands, Scales, spans
 from mxemu.kernels.parallel import Checkpoint
 from mxemu.kernels.simd.blocks import Chain, block_source
 from mxemu.kernels.simd.carriers import carrier_nan, narrowed, widened
-from mxemu.kernels.simd.driver import MIN_LANES, SCRATCH_BYTES, Job, Walk, copier_source, driver_source
+from mxemu.kernels.simd.copier import copier_source
+from mxemu.kernels.simd.driver import MIN_LANES, SCRATCH_BYTES, Job, Walk, driver_source
 from mxemu.kernels.simd.guard import MAX_CHUNK, Form, TooWideError, forms
 from mxemu.kernels.simd.panels import MAX_LANES, Reading, decoder_source
 from mxemu.units.record import Unit
@@ -81,7 +82,7 @@ class _Program:
         walk = Walk(chain.carrier, chain.lanes, paired, _scale_block(unit), promoted, chain.gathers)
         self.driver = _compiled(_driver_source(walk))
         self.constants = (
-            self._address(copier_source()),
+            self._address(_copier_source()),
             self._address(_block_source(chain)),
             max(_CHUNK // _period(chain), 1) * _period(chain),
             unit.products_in(unit.shape.k),
@@ -103,7 +104,7 @@ class _Program:
         return self._address(decoder_source(reading, self.chain.lanes)), fmt.word_dtype.itemsize
 
 
-_driver_source = cache(driver_source)
+_copier_source, _driver_source = cache(copier_source), cache(driver_source)
 _program = lru_cache(maxsize=256)(_Program)
 
 
