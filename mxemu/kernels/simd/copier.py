@@ -5,8 +5,11 @@ from mxemu.kernels.simd.ir import INTEGERS, Function, Value, where
 _REGISTER_BYTES = 16
 
 
-def copier_source() -> str:
-    """A function that copies [outer][lane] words of some size from one strided place to another."""
+def copier_source(*, large: bool) -> str:
+    """A function that copies [outer][lane] words of some size from one strided place to another.
+
+    One for `large` copies transposes in registers, and takes longer to compile.
+    """
     function = Function(9)
     target, target_outer, target_lane, source, source_outer, source_lane, outers, lanes, size = (
         function.arguments
@@ -25,16 +28,16 @@ def copier_source() -> str:
     transposes = source_fast.equals(size) & target_slow.equals(size)
     for word in INTEGERS.values():
         edge, chosen = _REGISTER_BYTES // word.size, ~contiguous & size.equals(word.size)
-        in_squares = transposes & ((slow | fast) & edge - 1).equals(0)
-        with function.when(chosen & in_squares):
-            for i in function.range(slow, edge):
-                for j in function.range(fast, edge):
-                    rows = [
-                        (source + (i + n) * source_slow + j * word.size).load(word, edge) for n in range(edge)
-                    ]
-                    for n, column in enumerate(_transposed(rows)):
-                        (target + (j + n) * target_fast + i * word.size).store(column)
-        with function.when(chosen & ~in_squares):
+        if large:
+            in_squares = transposes & ((slow | fast) & edge - 1).equals(0)
+            with function.when(chosen & in_squares):
+                for i in function.range(slow, edge):
+                    for j in function.range(fast, edge):
+                        rows = (source + (i + n) * source_slow + j * word.size for n in range(edge))
+                        for n, column in enumerate(_transposed([row.load(word, edge) for row in rows])):
+                            (target + (j + n) * target_fast + i * word.size).store(column)
+            chosen = chosen & ~in_squares
+        with function.when(chosen):
             for i in function.range(slow):
                 for j in function.range(fast):
                     value = (source + i * source_slow + j * source_fast).load(word)

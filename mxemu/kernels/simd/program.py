@@ -22,6 +22,7 @@ from mxemu.kernels.simd.panels import MAX_LANES, Reading, decoder_source
 from mxemu.units.record import Unit
 
 _CHUNK = 64
+_LARGE_OPERANDS = 256
 
 # Multiply-adds in one call, which Ctrl-C has to wait for.
 _CALL_WORK = 1 << 27
@@ -82,7 +83,6 @@ class _Program:
         walk = Walk(chain.carrier, chain.lanes, paired, _scale_block(unit), promoted, chain.gathers)
         self.driver = _compiled(_driver_source(walk))
         self.constants = (
-            self._address(_copier_source()),
             self._address(_block_source(chain)),
             max(_CHUNK // _period(chain), 1) * _period(chain),
             unit.products_in(unit.shape.k),
@@ -94,7 +94,7 @@ class _Program:
     def _address(self, source: str) -> int:
         # The program keeps its machine code alive, whatever the cache drops.
         self._functions.append(_compiled(source))
-        return ctypes.cast(self._functions[-1], ctypes.c_void_p).value or 0
+        return _address_of(self._functions[-1])
 
     def _reader(self, fmt: Format, flush: str, scale_block: int) -> tuple[int, int]:
         unit, datapath = self.chain.unit, self.chain.unit.datapath
@@ -104,7 +104,18 @@ class _Program:
         return self._address(decoder_source(reading, self.chain.lanes)), fmt.word_dtype.itemsize
 
 
-_copier_source, _driver_source = cache(copier_source), cache(driver_source)
+@cache
+def _copier(large: bool) -> tuple[int, Any]:
+    """Its address, and the function that keeps that alive."""
+    function = _compiled(copier_source(large=large))
+    return _address_of(function), function
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_driver_source = cache(driver_source)
 _program = lru_cache(maxsize=256)(_Program)
 
 
@@ -161,7 +172,8 @@ def _call(unit: Unit, operands: Operands, c: Array, d: Array, *, opens_chain: bo
         a, b, rows, columns, along_d = b, a, columns, rows, _A
 
     sizes = opens_chain, batch, rows, columns, operands.a.shape[-1], promotion.block if promotion else 0
-    job = _pack_job(*program.constants, *sizes, *_view(c, along_d), *_view(d, along_d), *kept, *a, *b)
+    copier, _ = _copier(operands.a.size + operands.b.size > _LARGE_OPERANDS)
+    job = _pack_job(copier, *program.constants, *sizes, *_view(c, along_d), *_view(d, along_d), *kept, *a, *b)
     program.driver(job, _scratch().address)
 
 
