@@ -138,5 +138,5 @@ def _begins_with_size(matrix: Array) -> bool:
         return False
     fractional = (np.trunc(matrix) != matrix).any(axis=0).tolist()
     if width == 2:
-        return sorted(size) == sorted([count, 2])
+        return bool(sorted(size) == sorted([count, 2]))
     return bool(size[-1] == count and fractional == [False] * (width - 1) + [True])

@@ -14,6 +14,7 @@ import numpy as np
 from mxemu.errors import ConversionWarning, InputError, InputTypeError, MxemuError, is_integer
 from mxemu.formats import E2M1, E2M3, E3M2, FP32, FP64, INT4, TF32, UINT4, Array, Format, format_of_dtype
 from mxemu.kernels.float_mode import ieee_mode
+from mxemu.kernels.operands import distinct
 from mxemu.kernels.simd import casts
 from mxemu.ops.tensors import is_packed_fp4, is_tensor, tensor_to_array
 
@@ -164,9 +165,8 @@ def round_to_words(
     """The words of `x` rounded once to `fmt`. Overflow warns; what the format cannot hold raises."""
     if not all(x.strides) and x.size > 1 and random is None:
         # Convert a broadcast array's values once each, not once per repetition.
-        distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
-        if distinct.size < x.size:
-            words = round_to_words(distinct, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
+        if (once := distinct(x)).size < x.size:
+            words = round_to_words(once, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
             return np.broadcast_to(words, x.shape)
 
     if fmt.is_integer:

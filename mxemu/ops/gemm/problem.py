@@ -21,7 +21,7 @@ from mxemu.formats import (
     format_named,
 )
 from mxemu.kernels.operands import Scales
-from mxemu.ops.arrays import as_array, as_operands
+from mxemu.ops.arrays import as_array, as_operands, generator
 from mxemu.ops.gemm.epilogue import Cast, Epilogue, Terms
 from mxemu.ops.scales import ScalePair, are_instruction_scales, choose_unit, instruction_scales
 from mxemu.ops.shapes import Dimensions, ProductShape, broadcast, product_shape
@@ -212,12 +212,8 @@ def problem_of(a: Any, b: Any, c: Any = None, *, scaled: bool = False, **keyword
 
 def sample_places(shape: Dimensions, count: int, seed: Any) -> Array:
     """Flat indices of up to `count` different outputs, in random order."""
-    try:
-        random = np.random.default_rng(seed)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"seed must be None, an integer from 0 up or a Generator, not {seed!r}") from error
     size = math.prod(shape)
-    return random.choice(size, min(count, size), replace=False)
+    return generator(seed).choice(size, min(count, size), replace=False)
 
 
 def _scalar(x: Any, name: str) -> Array | None:
