@@ -163,11 +163,10 @@ def round_to_words(
     random: np.random.Generator | None = None,
 ) -> Array:
     """The words of `x` rounded once to `fmt`. Overflow warns; what the format cannot hold raises."""
-    if not all(x.strides) and x.size > 1 and random is None:
-        # Convert a broadcast array's values once each, not once per repetition.
-        if (once := distinct(x)).size < x.size:
-            words = round_to_words(once, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
-            return np.broadcast_to(words, x.shape)
+    # Convert a broadcast array's values once each, not once per repetition.
+    if not all(x.strides) and random is None and (once := distinct(x)).size < x.size:
+        words = round_to_words(once, fmt, name, rounding=rounding, saturate=saturate, strict=strict)
+        return np.broadcast_to(words, x.shape)
 
     if fmt.is_integer:
         return _integer_words(x, fmt, name, rounding, saturate, strict, random)
