@@ -44,11 +44,15 @@ def in_single(products, c):
     return reduce(np.add, single(products), single(c))
 
 
-@device("fp16", 8)
+@device("bf16", 12)
 def two_lanes(products, c):
-    """Even and odd k in chains of their own from +0, then their sum, then c."""
-    even, odd = (reduce(np.add, single(products[lane::2]), np.float32(0)) for lane in (0, 1))
-    return even + odd + c
+    """Even and odd k in flushing chains of their own from +0, then their sum, then c."""
+
+    def add(total, term):
+        return flushed(single(total + term))
+
+    even, odd = (reduce(add, products[lane::2], np.float32(0)) for lane in (0, 1))
+    return add(add(even, odd), flushed(c))
 
 
 @device("bf16", 8)

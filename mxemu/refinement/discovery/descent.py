@@ -11,7 +11,7 @@ from mxemu.errors import InputError
 from mxemu.formats import Array
 from mxemu.refinement.discovery.moves import Layout, Move
 from mxemu.refinement.discovery.reshaping import irregular_shapes, regular_shapes
-from mxemu.refinement.discovery.simplifying import simpler
+from mxemu.refinement.discovery.simplifying import simpler, single_removals
 from mxemu.refinement.discovery.trees import complexity, default_of, in_order, merged, options_of, with_field
 from mxemu.refinement.discovery.tuning import shared_fields, single_fields
 from mxemu.refinement.pool import Pool
@@ -22,7 +22,7 @@ Tier = Callable[[Layout], Iterable[Move]]
 
 FIELDS: Sequence[Tier] = (shared_fields, simpler)
 REGULAR = (*FIELDS, regular_shapes)
-EVERYTHING = (*REGULAR, single_fields, irregular_shapes)
+EVERYTHING = (*REGULAR, single_removals, single_fields, irregular_shapes)
 
 # Each unit of complexity must pay for itself with this share of the loss, or chance gains would pile up.
 _PRICE = 0.015

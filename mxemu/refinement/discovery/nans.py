@@ -46,7 +46,7 @@ def _single_steps(step: int, signature: Signature, nans: Answered) -> list[Answe
     for words, fmt in ((cases.a, signature.a_format), (cases.b, signature.b_format)):
         special[:, :k] |= fmt.is_nan(words) | (fmt.magnitude(words) > fmt.largest_magnitude)
     steps = np.asarray(special.reshape(cases.size, -1, step).any(axis=2))
-    last: Array = ~steps[:, :-1].any(axis=1)
+    last = np.count_nonzero(steps[:, :-1], axis=1) == 0
     if signature.scaling or k % step:
         return [nans.select(last)]
     columns = (np.arange(k) + (steps.argmax(axis=1)[:, None] + 1) * step * ~last[:, None]) % k

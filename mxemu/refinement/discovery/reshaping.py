@@ -21,6 +21,7 @@ def regular_shapes(layout: Layout) -> Iterator[Move]:
         yield from _second_stages(layout, scope)
     for scope in layout.shared:
         yield from _groupings(layout, scope)
+    yield from _chains_from_zero(layout)
     yield from _longer_steps(layout)
 
 
@@ -35,6 +36,20 @@ def irregular_shapes(layout: Layout) -> Iterator[Move]:
     ]
     for place, members in layout.some(groups, 40):
         yield from _regrouped(layout, {place: [members]}, thorough=False)
+
+
+def _chains_from_zero(layout: Layout) -> Iterator[Move]:
+    """A chain whose total starts at +0 rounds its first product alone."""
+
+    def opened(first: int, zero: str, node: Sum) -> Sum:
+        assert node.round
+        alone = Sum((plain(node.terms[first]),), node.align, replace(node.round, zero=zero))
+        return replace(node, terms=(alone, node.terms[1 - first]))
+
+    pairs = [p for p, node in enumerate(layout.nodes) if len(node.children) == len(node.leaves) == 2]
+    starts = [place for place in layout.having("round", pairs) if not layout.has_c(place)]
+    for first, zero in product((0, 1), Round.allowed("zero")) if starts else ():
+        yield from _fresh(layout, dict.fromkeys(starts, partial(opened, first, zero)))
 
 
 def _longer_steps(layout: Layout) -> Iterator[Move]:

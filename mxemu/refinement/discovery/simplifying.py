@@ -1,6 +1,6 @@
 """The moves that take something away from a tree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,15 +19,41 @@ from mxemu.rules.datapath import Datapath, Sum, Term
 
 
 def simpler(layout: Layout) -> Iterator[Move]:
+    """The changes that are made whenever they do no harm.
+
+    A pool may well lack a case for one of many like sums, so those go together or not at all.
+    """
     tree = layout.tree
     trees = list(_shorter_steps(layout))
     for scope in (*layout.shared, *layout.singles):
-        for change in (_spliced, _absorbing):
-            trees += valid(rebuilt, tree, dict.fromkeys(scope, change))
-        trees += [*_plainer_parts(layout, scope, "align"), *_plainer_parts(layout, scope, "round")]
+        trees += _without_sums(layout, scope) if _is_whole(layout, scope) else ()
         trees += _plainer_terms(layout, scope)
     trees += [with_field(tree, (), name, default_of(name)) for name in unusual(tree) if name in SETTINGS]
     return map(Move, trees)
+
+
+def single_removals(layout: Layout) -> Iterator[Move]:
+    """The changes to some of many like sums, which must mend a case."""
+    for scope in (*layout.shared, *layout.some(layout.singles, 24)):
+        if not _is_whole(layout, scope):
+            yield from map(Move, _without_sums(layout, scope))
+
+
+def _is_whole(layout: Layout, scope: Places) -> bool:
+    def kind(place: int) -> Hashable:
+        node = layout.sums[place]
+        return node.align, node.round, place == layout.root, len(node.terms) > 1
+
+    kinds = set(map(kind, scope))
+    return all(place in scope or kind(place) not in kinds for place in layout.sums)
+
+
+def _without_sums(layout: Layout, scope: Places) -> Iterator[Datapath]:
+    yield from valid(rebuilt, layout.tree, dict.fromkeys(scope, _spliced))
+    if _is_whole(layout, tuple(term for term in layout.terms_of(scope) if term in layout.sums)):
+        yield from valid(rebuilt, layout.tree, dict.fromkeys(scope, _absorbing))
+    for part in ("align", "round"):
+        yield from _plainer_parts(layout, scope, part)
 
 
 def _shorter_steps(layout: Layout) -> Iterator[Datapath]:
