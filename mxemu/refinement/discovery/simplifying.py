@@ -27,6 +27,7 @@ def simpler(layout: Layout) -> Iterator[Move]:
     trees = list(_shorter_steps(layout))
     for scope in (*layout.shared, *layout.singles):
         trees += _without_sums(layout, scope) if _is_whole(layout, scope) else ()
+        trees += [*_plainer_parts(layout, scope, "align"), *_plainer_parts(layout, scope, "round")]
         trees += _plainer_terms(layout, scope)
     trees += [with_field(tree, (), name, default_of(name)) for name in unusual(tree) if name in SETTINGS]
     return map(Move, trees)
@@ -42,7 +43,8 @@ def single_removals(layout: Layout) -> Iterator[Move]:
 def _is_whole(layout: Layout, scope: Places) -> bool:
     def kind(place: int) -> Hashable:
         node = layout.sums[place]
-        return node.align, node.round, place == layout.root, len(node.terms) > 1
+        how = node.round and (node.round.mode, node.round.bits_in(layout.signature.d_format))
+        return how or node.align, place == layout.root, len(node.terms) > 1
 
     kinds = set(map(kind, scope))
     return all(place in scope or kind(place) not in kinds for place in layout.sums)
@@ -52,8 +54,8 @@ def _without_sums(layout: Layout, scope: Places) -> Iterator[Datapath]:
     yield from valid(rebuilt, layout.tree, dict.fromkeys(scope, _spliced))
     if _is_whole(layout, tuple(term for term in layout.terms_of(scope) if term in layout.sums)):
         yield from valid(rebuilt, layout.tree, dict.fromkeys(scope, _absorbing))
-    for part in ("align", "round"):
-        yield from _plainer_parts(layout, scope, part)
+    yield from valid(with_field, layout.tree, scope, "round", None)
+    yield from valid(with_field, layout.tree, scope, "align", None)
 
 
 def _shorter_steps(layout: Layout) -> Iterator[Datapath]:
@@ -83,12 +85,13 @@ def _absorbing(node: Sum) -> Sum:
 
 
 def _plainer_parts(layout: Layout, scope: Places, part: str) -> Iterator[Datapath]:
-    """No alignment (or rounding), that of other sums, or one with a field less."""
+    """The alignment (or rounding) of other sums, or one with a field less."""
     places = layout.having(part, scope)
     own = list(dict.fromkeys(getattr(layout.sums[place], part) for place in places))
     others = list(dict.fromkeys(getattr(node, part) for node in layout.sums.values()))[:4]
-    for record in dict.fromkeys((None, *others)) if own else ():
-        if [record] != own:
+    for record in others if own else ():
+        # A sum that rounds is still a sum without its alignment.
+        if [record] != own and (record or (part == "align" and places == layout.having("round", places))):
             yield from valid(with_field, layout.tree, places, part, record)
     for name in dict.fromkeys(f"{part}.{name}" for record in own for name in unusual(record)):
         yield with_field(layout.tree, places, name, default_of(name))
