@@ -15,7 +15,7 @@ from mxemu.probes.cases import Cases, Signature, emulate
 from mxemu.refinement.device import Device, FlakyError
 from mxemu.refinement.discovery.experiments import nan_cases, term_cases
 from mxemu.refinement.discovery.fitter import Clues, TreeFitter
-from mxemu.refinement.discovery.shape import asked_shape
+from mxemu.refinement.discovery.shape import asked_shape, witnesses
 from mxemu.refinement.journal import Entry, digest
 from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
 from mxemu.refinement.named.fitter import RuleFitter
@@ -126,6 +126,7 @@ class LiveLoop(Loop):
 
         shape, classes = asked_shape(signature, random, ask)
         easy = asked({1: 50, 2: 450, 3: 550, 4: 350, 6: 150, signature.k + 7: 50})
+        easy = Answered.joined([easy, *map(ask, witnesses(signature, shape))])
         harder = dict.fromkeys((2, 3, 4, 6), _BATCH // 4)
         self._batches[:0] = asked(harder), asked({1: _BATCH // 4, **harder}, edges=True), probes
         return Clues(easy, shape, classes, lambda step: ask(nan_cases(signature, random, _BATCH // 2, step)))

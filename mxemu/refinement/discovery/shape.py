@@ -58,6 +58,17 @@ def recorded_shape(signature: Signature, answered: Answered) -> Shape:
     return _built(_leaves(signature), meetings, lambda leaves: None)
 
 
+def witnesses(signature: Signature, shape: Shape) -> list[Cases]:
+    """For each inner sum, the questions that show it, so that no search drops it for want of a case."""
+    triples = [
+        (_leaves_of(term[0])[0], _leaves_of(term[1])[0], _leaves_of(node[index - 1])[0])
+        for node in _sums(shape)
+        for index, term in enumerate(node)
+        if not isinstance(term, int)
+    ]
+    return [triple_cases(signature, triples, gap) for gap in gaps(signature)[::2] if triples]
+
+
 def first_step(shape: Shape, step: int, classes: Sequence[Sequence[int]]) -> Shape:
     """A shape without the products from k = step on, and with each class that is part of a sum as a group."""
     if isinstance(shape, int):
