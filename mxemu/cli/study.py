@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from mxemu.cli.names import listed
 from mxemu.cli.output import json_option, note, print_json, print_table, progress_bar, say
 from mxemu.cli.scheduler import scheduler_options
-from mxemu.errors import plain
+from mxemu.errors import import_extra, plain
 from mxemu.ops.multiword import ORDERS, ROUNDINGS
 from mxemu.studies.accumulation import DISTRIBUTIONS, Accumulation
 from mxemu.studies.folder import FIGURES, REPORT, RESULTS, SETTINGS
@@ -224,6 +224,8 @@ def _run(
 ) -> None:
     if not output:
         raise click.BadParameter("the folder's name is empty", param_hint="'-o' / '--output'")
+    # Before any remark, so that a missing extra is all that is said.
+    import_extra("matplotlib", "plot")
     defaults = defaults or (kind.default_archs, kind.default_fmts)
     targets, skipped = choose_targets(
         archs, fmts, instruction, *defaults, acc=acc, schemes=kind is Perplexity, objection=kind.objection

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any, ClassVar
 
 from mxemu.errors import InputError
-from mxemu.formats import BF16, FP16, FP32, Format
+from mxemu.formats import BF16, E2M1, FP16, FP32, Format
 from mxemu.rules.datapath import (
     MAX_STEP,
     ROUNDINGS,
@@ -23,6 +23,7 @@ from mxemu.rules.datapath import (
     Term,
 )
 from mxemu.rules.fields import SWITCH, among
+from mxemu.rules.limits import Formats
 from mxemu.rules.record import FLUSH_SITES, WORDS, FloatRule, Rule, TreeRule, flushing
 
 _WIDTHS = range(1, 49)
@@ -74,6 +75,10 @@ class LoweredRule(FusedRule):
     add_rounding: str = among(ROUNDINGS, "rne")
     """How the addition of c is rounded."""
 
+    def check_formats(self, formats: Formats) -> None:
+        if max(formats.a.bits, formats.b.bits) > 8 or formats.scale:
+            raise InputError("the lowered rule takes unscaled operands of at most 8 bits")
+
     def datapath(self, result: Format) -> Datapath:
         partial: list[Term] = []
         for group in _groups(self):
@@ -93,6 +98,10 @@ class GroupedRule(FusedRule):
     # A group's significand reaches 2^14, where a product's reaches 4.
     align_bits: int = among(range(1, 45))
     normalise_products: bool = among((False,), False)
+
+    def check_formats(self, formats: Formats) -> None:
+        if (formats.a, formats.b) != (E2M1, E2M1):
+            raise InputError("the grouped rule takes scaled e2m1 operands")
 
     def datapath(self, result: Format) -> Datapath:
         root = self._fused([*map(Sum, _runs(self)), Addend()], result)
@@ -189,6 +198,9 @@ class FmaRule(FloatRule):
 
     step: int = among((1,), 1)
     signed_zeros: bool = among(SWITCH, True)
+
+    def check_formats(self, formats: Formats) -> None:
+        """It takes any."""
 
     def datapath(self, result: Format) -> Datapath:
         return self._around(Sum((Product(0), Addend()), round=self._round()))

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mxemu.errors import InputError, InputTypeError
-from mxemu.formats import Format
+from mxemu.formats import FP32, FP64, Format
 from mxemu.rules.datapath import MAX_STEP, ROUNDINGS, Datapath, Product, Round, Sum
 from mxemu.rules.fields import SWITCH, Checked, among
+from mxemu.rules.limits import Formats
 
 FLUSH_SITES = ("a", "b", "c", "products", "sums")
 
@@ -37,6 +38,9 @@ class Rule(Checked):
     def datapath(self, result: Format) -> Datapath:
         """The step's tree, where d has the format `result`."""
         raise NotImplementedError
+
+    def check_formats(self, formats: Formats) -> None:
+        """Raise InputError if the rule makes no sense for these formats, although its tree might."""
 
     def parameters(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.init}
@@ -69,6 +73,12 @@ class FloatRule(Rule):
     def __post_init__(self) -> None:
         object.__setattr__(self, "flush", _flush_sites(self.flush))
         super().__post_init__()
+
+    def check_formats(self, formats: Formats) -> None:
+        if {formats.a, formats.b} & {FP32, FP64}:
+            raise InputError(
+                f"fp32 and fp64 operands follow the fma rule or a datapath, not the {self.family} rule"
+            )
 
     def _round(self, **changes: Any) -> Round:
         flush = "flush-after" if self._flushes_keep_signs else "flush-result"

@@ -204,6 +204,7 @@ def saturates(unit: Unit) -> bool:
 
 @lru_cache(maxsize=4096)
 def _checked_datapath(rule: Rule, formats: Formats) -> Datapath:
+    rule.check_formats(formats)
     datapath = rule.datapath(formats.d)
     check(datapath, formats)
     return datapath

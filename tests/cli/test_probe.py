@@ -81,7 +81,9 @@ def test_a_folder_is_overwritten_only_with_force():
 def test_an_emulated_run_agrees_is_marked_and_can_be_repeated():
     shown = probe(EMULATE).stdout
     assert "model output, and no evidence about any hardware" in shown
-    assert "300 random cases against volta mma.sync.m8n8k4 (fp16 -> fp32): 0 mismatches" in shown
+    assert "300 random cases against volta mma.sync.m8n8k4 (fp16 -> fp32): 0 mismatches" in " ".join(
+        shown.split()
+    )
     assert sorted(os.listdir("out")) == ["k4-fp16-fp32.capture", "k4-fp16-fp32.compact.json"]
     assert probe(EMULATE).stdout == shown
     assert len(entries(probe("--read out --json"))) == 1

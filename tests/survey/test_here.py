@@ -57,7 +57,8 @@ def test_it_resumes_without_building_or_asking_again(gpu, monkeypatch):
     assert len(gpu.launches) == 3  # two self-tests and the vectors
     assert os.stat("probed/hopper/runner").st_mtime_ns == built_at
 
-    assert "differs from this capture in its seed" in probe(f"{HERE} --seed 1", status=2).stdout
+    refused = probe(f"{HERE} --seed 1", status=2).stdout
+    assert "differs from this capture in its seed" in " ".join(refused.split())
     probe(f"{HERE} --seed 1 --force")
 
 
