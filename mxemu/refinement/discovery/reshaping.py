@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, product
+from statistics import mode
 from typing import Any
 
 from mxemu.refinement.discovery.moves import ALIGNMENTS, Layout, Move, Places, grouped, inner_round, valid
@@ -17,11 +18,11 @@ _OWN = object()
 
 
 def regular_shapes(layout: Layout) -> Iterator[Move]:
+    yield from _chains_from_zero(layout)
     for scope in layout.shared:
         yield from _second_stages(layout, scope)
     for scope in layout.shared:
         yield from _groupings(layout, scope)
-    yield from _chains_from_zero(layout)
     yield from _longer_steps(layout)
 
 
@@ -39,17 +40,20 @@ def irregular_shapes(layout: Layout) -> Iterator[Move]:
 
 
 def _chains_from_zero(layout: Layout) -> Iterator[Move]:
-    """A chain whose total starts at +0 rounds its first product alone."""
+    """A chain whose total starts at +0 rounds its first product alone, as it does the rest."""
+    usual = mode(node.round for node in layout.tree.sums if node.round)
+    new = replace(usual)
 
-    def opened(first: int, zero: str, node: Sum) -> Sum:
-        assert node.round
-        alone = Sum((plain(node.terms[first]),), node.align, replace(node.round, zero=zero))
-        return replace(node, terms=(alone, node.terms[1 - first]))
+    def opened(first: int, node: Sum) -> Sum:
+        alone = Sum((plain(node.terms[first]),), node.align, new)
+        return replace(node, terms=(alone, node.terms[1 - first]), round=usual)
 
     pairs = [p for p, node in enumerate(layout.nodes) if len(node.children) == len(node.leaves) == 2]
     starts = [place for place in layout.having("round", pairs) if not layout.has_c(place)]
-    for first, zero in product((0, 1), Round.allowed("zero")) if starts else ():
-        yield from _fresh(layout, dict.fromkeys(starts, partial(opened, first, zero)))
+    grid = {f"round.{name}": Round.allowed(name) for name in ("under", "zero")}
+    for first in (0, 1) if starts else ():
+        for tree in valid(rebuilt, layout.tree, dict.fromkeys(starts, partial(opened, first))):
+            yield Move.over(tree, _holders(tree, new), grid)
 
 
 def _longer_steps(layout: Layout) -> Iterator[Move]:
@@ -157,13 +161,15 @@ def _transplants(layout: Layout) -> Iterator[Move]:
 def _fresh(layout: Layout, changes: Mapping[int, Change], new: Align | Round | None = None) -> Iterator[Move]:
     """The changed tree, with a grid on the sums that hold the very record `new`."""
 
-    def holders(tree: Datapath, part: str) -> Places:
-        return tuple(
-            place for place, node in enumerate(nodes_of(tree)) if getattr(node.term, part, None) is new
-        )
-
     for tree in valid(rebuilt, layout.tree, changes):
         if isinstance(new, Round):
-            yield Move.over(tree, holders(tree, "round"), layout.roundings(last=tree.root.round is new))
+            yield Move.over(tree, _holders(tree, new), layout.roundings(last=tree.root.round is new))
         else:
-            yield Move.over(tree, holders(tree, "align"), ALIGNMENTS) if new else Move(tree)
+            yield Move.over(tree, _holders(tree, new), ALIGNMENTS) if new else Move(tree)
+
+
+def _holders(tree: Datapath, record: Align | Round) -> Places:
+    part = type(record).__name__.lower()
+    return tuple(
+        place for place, node in enumerate(nodes_of(tree)) if getattr(node.term, part, None) is record
+    )
