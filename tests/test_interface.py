@@ -141,4 +141,6 @@ def test_help_fits_the_terminal(columns):
 
 
 if __name__ == "__main__":
-    PINS.write_text("".join(f"{line}\n" for line in sorted({*pinned(), *interface()})))
+    added = sorted(set(interface()) - set(pinned()))
+    with PINS.with_name(f"interface-{mxemu.__version__.rpartition('.')[0]}.txt").open("a") as pins:
+        pins.writelines(f"{line}\n" for line in added)
