@@ -70,3 +70,13 @@ def emulate(unit: Unit, cases: Cases, *, path: Path = "auto", threads: int | Non
         scales = Scales(cases.scale_a[:, None, :], cases.scale_b[:, :, None], unit.scaling.block)
     operands = Operands(cases.a[:, None, :], cases.b[:, :, None], scales)
     return multiply(unit, operands, cases.c[:, None, None], path=path, threads=threads).reshape(-1)
+
+
+def keys(cases: Cases) -> list[bytes]:
+    """For each case, a value that is equal only for the same inputs."""
+    return [line.tobytes() for line in as_lines(cases)]
+
+
+def as_lines(cases: Cases) -> Array:
+    """A row for each case: a's words, b's, c and any scales."""
+    return np.column_stack([words.astype(np.uint64) for words in cases if words is not None])

@@ -8,12 +8,12 @@ import numpy as np
 from mxemu.errors import InputError, InputTypeError
 from mxemu.formats import Array
 from mxemu.ops.arrays import as_array
-from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.cases import Cases, Signature, keys
 from mxemu.probes.runner import EmulatedRunner, Runner
 from mxemu.probes.suites import columns
 from mxemu.refinement.journal import START_AGAIN, Entry, Journal, digest
 from mxemu.refinement.result import Counterexample
-from mxemu.refinement.shrink import keys, shrunk, sparsest
+from mxemu.refinement.shrink import shrunk, sparsest
 from mxemu.refinement.trial import Answered
 
 # The most factors in one question about a flaky case, and the calls over which its repeats are spread.

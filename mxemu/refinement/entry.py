@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mxemu.errors import InputError, InputTypeError, checked_count
 from mxemu.files import PathLike, locked
-from mxemu.formats import E4M3, FP32, FP64, UE4M3, UE8M0, FormatLike, FormatsLike, format_named
+from mxemu.formats import FP32, FP64, FormatLike, FormatsLike
 from mxemu.probes import suites
 from mxemu.probes.cases import Signature, require_probed
 from mxemu.probes.protocol import describe
@@ -15,16 +15,15 @@ from mxemu.probes.runner import EmulatedRunner, Runner
 from mxemu.refinement.device import CallableDevice, Device
 from mxemu.refinement.journal import Journal
 from mxemu.refinement.live import MAX_CASES, LiveLoop
-from mxemu.refinement.loop import Progress
 from mxemu.refinement.recorded import RecordedLoop
 from mxemu.refinement.result import Fit
 from mxemu.refinement.trial import unit_of
 from mxemu.results.captures.stored import Captures
 from mxemu.rules.datapath import MAX_STEP
 from mxemu.rules.named import FmaRule
-from mxemu.tasks import open_executor
-from mxemu.units.lookup import format_pair, unit
-from mxemu.units.record import MAX_DIMENSION, Scaling, Unit
+from mxemu.tasks import Progress, open_executor
+from mxemu.units.lookup import format_pair, scaling_named, unit
+from mxemu.units.record import MAX_DIMENSION, Unit
 
 DEFAULT_K = 16
 MAX_K = 256
@@ -112,14 +111,6 @@ class _Asked(NamedTuple):
     scale_block: int | None
 
 
-def _scaling(scale: FormatLike | None, block: int | None) -> Scaling | None:
-    if scale is None and block is None:
-        return None
-    fmt = UE8M0 if scale is None else format_named(scale)
-    usual = 32 if fmt is UE8M0 else 16
-    return Scaling(UE4M3 if fmt is E4M3 else fmt, checked_count("scale_block", block or usual, 1, MAX_K))
-
-
 def _modelled(signature: Signature) -> Signature:
     """Raise InputError unless a floating-point unit can have these formats."""
     a, b, _, _, d, _ = signature
@@ -146,7 +137,7 @@ def _live_source(device: object, asked: _Asked) -> tuple[CallableDevice | Runner
         raise InputError("give the format of the device's operands, such as 'bf16'")
     a, b = format_pair(fmt)
     c, d = format_pair(acc if acc is not None else FP64 if a == FP64 else FP32)
-    scaling = _scaling(scale, block)
+    scaling = scaling_named(scale, block)
     k = checked_count("k", (scaling.block if scaling else DEFAULT_K) if k is None else k, 1, MAX_K)
     source = device if isinstance(device, Runner | EmulatedRunner) else CallableDevice(device)
     return source, Signature(a, b, k, c, d, scaling)
@@ -155,7 +146,7 @@ def _live_source(device: object, asked: _Asked) -> tuple[CallableDevice | Runner
 def _captured_signature(captures: Captures, asked: _Asked) -> Signature:
     """The one kind of result among the captures that agrees with the arguments given."""
     fmt, k, acc, scale, block = asked
-    held, scaling = captures.signatures(), _scaling(scale, block)
+    held, scaling = captures.signatures(), scaling_named(scale, block)
     found = [
         signature
         for signature in held

@@ -11,19 +11,19 @@ import numpy as np
 from mxemu import __version__
 from mxemu.formats import Array
 from mxemu.probes import suites, vectors
-from mxemu.probes.cases import Cases, Signature, emulate
+from mxemu.probes.cases import Cases, Signature, emulate, keys
 from mxemu.refinement.device import Device, FlakyError
 from mxemu.refinement.discovery.experiments import nan_cases, term_cases
 from mxemu.refinement.discovery.fitter import Clues, TreeFitter
 from mxemu.refinement.discovery.shape import asked_shape, witnesses
 from mxemu.refinement.journal import Entry, digest
-from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
+from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError
 from mxemu.refinement.named.fitter import RuleFitter
 from mxemu.refinement.result import Fit
-from mxemu.refinement.shrink import keys, shrunk, sparsest
+from mxemu.refinement.shrink import shrunk, sparsest
 from mxemu.refinement.stress import mutated, piled_cases, sparse_cases, vanishing_cases
 from mxemu.refinement.trial import Answered
-from mxemu.tasks import run_tasks
+from mxemu.tasks import Progress, run_tasks
 from mxemu.units.record import Unit
 
 _BATCH = 8192

@@ -1,7 +1,7 @@
 """The part of the loop that every source of answers shares: fit, look for a refutation, fit again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,8 @@ from mxemu.refinement.pool import Pool
 from mxemu.refinement.result import Counterexample, Fit, Round
 from mxemu.refinement.shrink import sparsest
 from mxemu.refinement.trial import MISS, Answered, Trial, Variants
+from mxemu.tasks import Progress
 from mxemu.units.record import Unit
-
-Progress = Callable[[float, float], None]
 
 EXAMPLES = 8
 """How many mismatches of one batch are shrunk, learned from or reported."""

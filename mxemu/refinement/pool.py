@@ -46,10 +46,9 @@ class Pool:
             later[picks] = False
             self.order = np.concatenate([picks, self.order[later[self.order]]])
 
-    def explains(self, variants: Variants, picks: Array | None = None) -> Array:
-        """For each tree, whether it gives the answers of these cases, or of all."""
-        picks = self.order if picks is None else picks
-        by_model, by_case = self.trial.losses(variants, picks, limit=0)
-        self.promote(picks[by_case > 0])
+    def explains(self, variants: Variants) -> Array:
+        """For each tree, whether it gives every answer."""
+        by_model, by_case = self.trial.losses(variants, self.order, limit=0)
+        self.promote(self.order[by_case > 0])
         explains: Array = by_model == 0
         return explains

@@ -6,17 +6,18 @@ from itertools import chain, islice
 import numpy as np
 
 from mxemu.errors import InputError
-from mxemu.probes.cases import Signature, emulate
+from mxemu.probes.cases import Signature, emulate, keys
 from mxemu.probes.protocol import describe
 from mxemu.refinement.discovery.experiments import easiest
 from mxemu.refinement.discovery.fitter import Clues
 from mxemu.refinement.discovery.shape import recorded_shape
 from mxemu.refinement.journal import digest
-from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError, Progress
+from mxemu.refinement.loop import EXAMPLES, Loop, NoModelError
 from mxemu.refinement.result import Counterexample, Fit
-from mxemu.refinement.shrink import keys, sparsest
+from mxemu.refinement.shrink import sparsest
 from mxemu.refinement.trial import Answered
 from mxemu.results.captures.stored import Batch, Captures
+from mxemu.tasks import Progress
 from mxemu.units.record import Unit
 
 # The first pool holds about this many factors, and a batch this many.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mxemu.formats import Array, Format
-from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.cases import Cases, Signature, as_lines
 from mxemu.probes.suites import columns
 
 _MOST_BLOCKS = 64
@@ -13,7 +13,7 @@ _MOST_BLOCKS = 64
 
 def shrunk(signature: Signature, cases: Cases, fails: Callable[[Cases], Array]) -> Cases:
     """Distinct cases that still fail, and in which no product, c, sign or fraction bit can be dropped."""
-    lines = list(_as_lines(cases))
+    lines = list(as_lines(cases))
     unfinished = list(range(len(lines)))
     while unfinished:
         variants = [np.array([lines[i], *_variants(signature, lines[i])])[1:] for i in unfinished]
@@ -30,11 +30,6 @@ def shrunk(signature: Signature, cases: Cases, fails: Callable[[Cases], Array]) 
 def sparsest(cases: Cases, count: int) -> Array:
     """The indices of the cases with the fewest nonzero terms."""
     return np.argsort(((cases.a != 0) & (cases.b != 0)).sum(axis=1) + (cases.c != 0), kind="stable")[:count]
-
-
-def keys(cases: Cases) -> list[bytes]:
-    """For each case, a value that is equal only for the same inputs."""
-    return [line.tobytes() for line in _as_lines(cases)]
 
 
 def _variants(signature: Signature, line: Array) -> Iterator[Array]:
@@ -79,10 +74,6 @@ def _simplest_first(lines: Array) -> Array:
     order = np.lexsort((np.bitwise_count(lines).sum(axis=1), np.count_nonzero(lines, axis=1)))
     ordered: Array = lines[order]
     return ordered
-
-
-def _as_lines(cases: Cases) -> Array:
-    return np.column_stack([words.astype(np.uint64) for words in cases if words is not None])
 
 
 def _as_cases(signature: Signature, lines: Array) -> Cases:

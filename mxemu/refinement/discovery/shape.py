@@ -12,10 +12,9 @@ import numpy as np
 from numpy.random import Generator
 
 from mxemu.formats import Array
-from mxemu.probes.cases import Cases, Signature
+from mxemu.probes.cases import Cases, Signature, keys
 from mxemu.probes.vectors.triples import ADDEND, Triple, fixed_triples, gaps, tiny_exponent, triple_cases
 from mxemu.refinement.discovery.experiments import term_cases
-from mxemu.refinement.shrink import keys
 from mxemu.refinement.trial import Answered
 from mxemu.rules.datapath import MAX_STEP
 

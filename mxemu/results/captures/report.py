@@ -13,8 +13,8 @@ import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import Array
-from mxemu.probes import kits, protocol
-from mxemu.probes.cases import Cases, emulate
+from mxemu.probes import kits
+from mxemu.probes.cases import emulate, keys
 from mxemu.probes.kits import cuda
 from mxemu.probes.vectors import Reading, as_cases, feature_table, settled, targeted, unit_features
 from mxemu.results.captures.check import Check, check_part, part_count
@@ -116,8 +116,8 @@ def _read(capture: Capture, model: Unit | None, part: int) -> Check | None:
 def _feature_tables(capture: Capture, answers: list[Array]) -> list[dict[str, Reading]]:
     """Vectors are found by their words, since another release may have asked other ones."""
     vectors = targeted(capture.signature)
-    captured = {key: row for row, key in enumerate(_keys(capture.vectors))}
-    rows = [captured.get(key) for key in _keys(as_cases(vectors))]
+    captured = {key: row for row, key in enumerate(keys(capture.vectors))}
+    rows = [captured.get(key) for key in keys(as_cases(vectors))]
     # Some of a feature's vectors could suggest what all of them would rule out.
     incomplete = {vector.feature for vector, row in zip(vectors, rows, strict=True) if row is None}
     kept = [index for index, vector in enumerate(vectors) if vector.feature not in incomplete]
@@ -131,7 +131,3 @@ def _feature_tables(capture: Capture, answers: list[Array]) -> list[dict[str, Re
         }
         for table in tables
     ]
-
-
-def _keys(cases: Cases) -> list[bytes]:
-    return [protocol.encode(*cases.select(slice(row, row + 1))) for row in range(cases.size)]
