@@ -16,7 +16,7 @@ from mxemu.refinement.discovery.moves import Move, inner_round
 from mxemu.refinement.discovery.nans import with_nans
 from mxemu.refinement.discovery.ranges import Freedom, freedom_of
 from mxemu.refinement.discovery.shape import Shape, first_step, seen_steps, usual_shapes
-from mxemu.refinement.discovery.trees import options_of, tree_of, unrolled
+from mxemu.refinement.discovery.trees import complexity, options_of, tree_of, unrolled
 from mxemu.refinement.discovery.tuning import first_fit
 from mxemu.refinement.pool import Pool
 from mxemu.refinement.result import AnyNan, Ranges
@@ -31,6 +31,8 @@ _WORK = 6e9
 _WORK_TO_SIMPLIFY = 5e8
 # A tree that misses this share of the pool more likely has the wrong shape than a wrong field.
 _FAR = 0.08
+# The complexity that a tree may gain in one search before a fresh start competes with it.
+_GROWTH = 1.5
 # The fields that most often stand in for others.
 _RARE = (
     "offset",
@@ -173,6 +175,9 @@ class TreeFitter:
         ways = attempts()
         while best.loss and not descent.spent and (found := next(ways, None)):
             best = min(best, found, key=lambda scored: scored.rank)
+        if self._searched and not best.loss and best.complexity > complexity(first) + _GROWTH and (start := next(starts, None)):
+            # A tree that grew to meet new cases may only be patching a bad start.
+            best = min(best, descent.descend(start, REGULAR, careful=False), key=lambda scored: scored.rank)
         return best
 
     def _starts(self, descent: Descent) -> Iterator[Datapath]:
@@ -186,6 +191,10 @@ class TreeFitter:
         likely = steps if shape == flat else sorted({*seen[:2], *(step for step in seen if k % step == 0)})
         shown = [] if first_step(shape, k, classes) == flat else likely
         first = dict.fromkeys(first_step(shape, step, classes) for step in shown)
+        if (scaling := self._signature.scaling) and shape == flat and scaling.block < k:
+            # Products under one scale lie too close for cancellation to show that they meet first.
+            blocks = [range(start, start + scaling.block) for start in range(0, k, scaling.block)]
+            first[first_step(shape, k, blocks)] = None
         later = [first_step(shape, step, groups) for step in (*steps, *seen) for groups in (classes, ())]
         later += [usual for step in steps for usual in islice(usual_shapes(step), None if step <= 16 else 1)]
         later = [other for other in dict.fromkeys(later) if other not in first]
