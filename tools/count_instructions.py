@@ -22,7 +22,7 @@ ARITHMETIC = re.compile(r"\tv(?!mov|p?broadcast(ss|sd|d|q)\t[^%])")
 def row_loops(chain):
     """The assembly of the loops over rows: in the quickest form."""
     code = BlockCode(chain)
-    code.advance(forms(chain.unit)[0])
+    code.advance_by(forms(chain.unit)[0], code.function.range(code.depth, chain.stride), chain.stride)
     lines = native.assembly(code.function.source(), AVX2).splitlines()
     labels = {line[:-1]: index for index, line in enumerate(lines) if line.endswith(":")}
     jumps = ((re.match(r"\tj(?!mp)\w+\t(\S+)", line), end) for end, line in enumerate(lines))

@@ -70,8 +70,7 @@ class Chain(NamedTuple):
         if any(node.align or len(node.terms) > 2 for node in unit.datapath.sums):
             return unit.step
         # These steps are so short that loading and storing c would take as long.
-        steps = unit.products_in(unit.shape.k) // unit.step
-        return unit.step * math.gcd(max(_SHORT_STRIDE // unit.step, 1), steps)
+        return unit.step * max(_SHORT_STRIDE // unit.step, 1)
 
 
 def block_source(chain: Chain) -> str:
@@ -167,10 +166,18 @@ class BlockCode:
                 self._row(row).store(where(is_finite(c), d, c))
 
     def advance(self, form: Form) -> None:
-        chain, function, unit = self.chain, self.function, self.chain.unit
+        unit, stride = self.chain.unit, self.chain.stride
+        whole = self.depth // stride * stride
+        self.advance_by(form, self.function.range(whole, stride), stride)
+        if unit.products_in(unit.shape.k) % stride:
+            rest = (whole + k for k in self.function.range(self.depth - whole, unit.step))
+            self.advance_by(form, rest, unit.step)
+
+    def advance_by(self, form: Form, starts: Iterator[Value], stride: int) -> None:
+        chain, unit = self.chain, self.chain.unit
         # Rows are the inner loop, because a row's steps wait for each other and its neighbours' do not.
-        for start in function.range(self.depth, chain.stride):
-            ks = [start + offset for offset in range(0, chain.stride, unit.step)]
+        for start in starts:
+            ks = [start + offset for offset in range(0, stride, unit.step)]
             emins = [self._c_emin(k) for k in ks]
             columns = [None if chain.gathers else self._columns(k) for k in ks]
             rows = _Passes(self.rows, chain.lanes)

@@ -16,7 +16,7 @@ from mxemu.ops.gemm.problem import Change, Problem, working_format
 from mxemu.ops.scales import scale_words
 from mxemu.ops.shapes import Dimensions, broadcast
 from mxemu.ops.sparse import kept_indices, sparse_operands
-from mxemu.units.plan.schedule import Chain, Schedule, chains_in
+from mxemu.units.plan.schedule import Chain, Schedule, Tiles, chains_in
 from mxemu.units.record import Unit
 
 # Up to this many words of operands and results, a kernel call costs more than copying them does.
@@ -77,6 +77,20 @@ def accumulate(unit: Unit, words: Words, schedule: Schedule, multiply: Multiply)
     return add_up(
         schedule, lambda chain: run_chains([unit], words, [chain], multiply)[chain][0], in_place=True
     )
+
+
+def as_windows(words: Words, schedules: list[Schedule]) -> tuple[Words, list[Schedule]]:
+    """Chains that all go round one ring of k need no gathering each: they are spans of two turns of it."""
+    chains = [x for x in schedules if isinstance(x, Chain) and x.tiles]
+    if len(chains) < max(len(schedules), 3) or words.scales or words.unit_scales or words.kept is not None:
+        return words, schedules
+    ring, windows = np.tile(chains[0].ks, 2), list[Schedule]()
+    for chain in chains:
+        start = int(np.argmax(ring == (ks := chain.ks)[0]))
+        if not np.array_equal(ring[start : start + ks.size], ks):
+            return words, schedules
+        windows.append(chain._replace(tiles=(Tiles(range(start, start + 1), ks.size, start + ks.size),)))
+    return words._replace(a=taken(words.a, ring[None], -1)[0], b=taken(words.b, ring[None], -2)[0]), windows
 
 
 def run_chains(

@@ -99,11 +99,12 @@ class Epilogue(NamedTuple):
         assert isinstance(self.steps[-1], Cast)
         return self.steps[-1].format
 
-    def finish(self, accumulators: Array) -> Array:
-        """The result, from accumulators[..., M, N]."""
+    def finish(self, accumulators: Array, *, in_place: bool = False) -> Array:
+        """The result, from accumulators[..., M, N]. `in_place` lets it overwrite them."""
         if accumulators.size <= _CHUNK:
             return self.run(accumulators, self.steps)
-        result = np.empty(accumulators.shape, self.out.dtype)
+        reusable = in_place and accumulators.dtype == self.out.dtype and accumulators.flags.carray
+        result = accumulators if reusable else np.empty(accumulators.shape, self.out.dtype)
         for part in _chunks(result.shape):
             result[part] = self.run(accumulators, self.steps, part)
         return result

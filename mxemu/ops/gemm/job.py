@@ -9,7 +9,7 @@ import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import FP64, Array
-from mxemu.ops.gemm.chains import Multiply, Words, accumulate, check_schedule, taken
+from mxemu.ops.gemm.chains import Multiply, Words, accumulate, as_windows, check_schedule, taken
 from mxemu.ops.gemm.epilogue import Epilogue
 from mxemu.ops.gemm.problem import Problem
 from mxemu.ops.shapes import refuse_oversized
@@ -90,17 +90,16 @@ class Job(NamedTuple):
         """The result [..., M, N], in the output format's dtype."""
         unit, words, regions, epilogue = self
         if len(regions) == 1:
-            return epilogue.finish(accumulate(unit, words, regions[0].schedule, multiply))
+            return epilogue.finish(accumulate(unit, words, regions[0].schedule, multiply), in_place=True)
         totals = None
-        for region in regions:
-            part = accumulate(
-                unit, words.select(region.of_rows, region.of_columns), region.schedule, multiply
-            )
+        words, schedules = as_windows(words, [region.schedule for region in regions])
+        for region, schedule in zip(regions, schedules, strict=True):
+            part = accumulate(unit, words.select(region.of_rows, region.of_columns), schedule, multiply)
             if totals is None:
                 totals = np.empty((*words.batch, words.a.shape[-2], words.b.shape[-1]), part.dtype)
             region.store(part, totals)
         assert totals is not None
-        return epilogue.finish(totals)
+        return epilogue.finish(totals, in_place=True)
 
 
 def runnable(problem: Problem, unit: Unit, plan: Plan) -> tuple[Unit, Plan]:

@@ -175,7 +175,12 @@ class TreeFitter:
         ways = attempts()
         while best.loss and not descent.spent and (found := next(ways, None)):
             best = min(best, found, key=lambda scored: scored.rank)
-        if self._searched and not best.loss and best.complexity > complexity(first) + _GROWTH and (start := next(starts, None)):
+        if (
+            self._searched
+            and not best.loss
+            and best.complexity > complexity(first) + _GROWTH
+            and (start := next(starts, None))
+        ):
             # A tree that grew to meet new cases may only be patching a bad start.
             best = min(best, descent.descend(start, REGULAR, careful=False), key=lambda scored: scored.rank)
         return best
