@@ -59,7 +59,8 @@ def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     # A title may hold a date or a seed. A row with one bad cell has all its other numbers, and is no prose.
     numbers, words = len(places), sum(named) - sum(labels)
     lacks_numbers = numbers < expected - 1 and 2 * numbers <= len(cells) and any(named)
-    numbered = words >= numbers >= expected and all(named[i - 1] and cells[i].isdigit() for i in places)
+    interleaved = all(named[i - 1] and cells[i].isdigit() for i in places)
+    numbered = interleaved and words >= numbers >= min(expected, 2 + sum(labels))
     return places[0] > 0 and (lacks_numbers or numbered or words > 2 * numbers)
 
 
@@ -76,6 +77,9 @@ def find_layout(path: Path, lines: list[Line], separator: str | None, options: O
         # A line that could be a labelled row with a cell too few or too many is a title if a header follows.
         elif index or len(row) == width or len(rows[1]) != width or not _is_name(row[0], is_number):
             break
+    # Dashes are a rule under a header, and by themselves a row of missing numbers.
+    if start == 1 < width == len(rows[0]) and not "".join(rows[0]).strip("-"):
+        start = 0
 
     def labelled() -> bool:
         if start == len(rows):
