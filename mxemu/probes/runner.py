@@ -95,7 +95,7 @@ class Runner:
             except TimeoutExpired:
                 status = None
             finally:
-                if process.returncode is None:
+                if process.returncode != 0:
                     _stop(process)
         if status is None:
             return f"timed out: it gave no answer in {self.timeout:g} s and was stopped", tail

@@ -166,6 +166,14 @@ def test_a_hung_runner_and_its_folder_end_with_the_process_that_ran_it(kill):
         time.sleep(0.01)
 
 
+def test_a_failed_runner_leaves_no_child():
+    os.mkfifo("alive")
+    with open(os.open("alive", os.O_RDONLY | os.O_NONBLOCK)) as alive:
+        with pytest.raises(mxemu.MxemuError, match="exit status 3"):
+            runner(f"pipe = open('alive', 'w'); os.fork() and os._exit(3); {HANG}").answer(SIGNATURE, CASES)
+        assert select.select([alive], [], [], 20)[0] and alive.read() == ""
+
+
 def test_a_flood_of_output_is_not_stored():
     flood = "[os.write(1, bytes(1 << 20)) for _ in range(64)]"
     stored = "sum(entry.stat().st_size for entry in os.scandir(os.path.dirname(sys.argv[1])))"
