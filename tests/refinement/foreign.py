@@ -55,6 +55,11 @@ def two_lanes(products, c):
     return add(add(even, odd), flushed(c))
 
 
+@device("bf16", 32)
+def two_long_lanes(products, c):
+    return two_lanes.__wrapped__(products, c)
+
+
 @device("bf16", 8)
 def halving(products, c):
     """A vector register folded in half until one lane is left, with flushes."""

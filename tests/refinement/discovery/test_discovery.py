@@ -118,7 +118,7 @@ def test_arm_s_bfmmla_under_qemu_is_found(tmp_path):
     runner = mxemu.Runner(arm_runner(tmp_path))
     fit = mxemu.refine(runner, "bf16", k=4, cases=50_000)
     assert (fit.status, fit.origin, fit.unit.rule.family) == ("fit", "model", "tree")
-    fresh = suites.suite_cases(fit.signature, campaign.FRESH_SEED, 0, 200_000)
+    fresh = suites.suite_cases(fit.signature, campaign.FRESH_SEED, 0, 1_000_000)
     assert (emulate(fit.unit, fresh) == runner.answer(fit.signature, fresh)).all()
 
 
