@@ -102,6 +102,19 @@ def test_random_trees(seed):
         assert_agreement(unit, *aimed_operands(unit, aim, seed, 2, 1, 32, 150), sampled=0, note=note)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_nan_that_wins_a_long_chain(seed):
+    model = TREE_FORMATS[seed % 3]
+    trees = (random_datapath(100 * seed + n, model.formats, 2, extreme=seed % 2 == 0) for n in range(100))
+    unit = model.with_datapath(next(tree for tree in trees if len(tree.nans) > 2))
+    random, fmt = np.random.default_rng(seed), unit.a_format
+    operands, c = aimed_operands(unit, "zeros" if seed % 2 else "overflow", seed, 1, 8, 8, 24)
+    for x in (operands.a, operands.b):
+        payloads = random.integers(0, 3, x.shape) * random.integers(0, 64, x.shape)
+        np.copyto(x, x & fmt.sign_mask | fmt.inf_word | payloads, "unsafe", random.random(x.shape) < 0.06)
+    assert_agreement(unit, operands, c, sampled=64)
+
+
 def test_a_product_far_below_the_results_range_still_rounds_up(tmp_path):
     path = tmp_path / "unit.json"
     mxemu.unit("b200", "e4m3", scale="ue8m0").replace(exponent_floor=-1024, rounding="ru").save(path)

@@ -121,11 +121,13 @@ def chain_word(
     settings = table[-1]
     reading = _reading(settings, formats)
     total, emin, idle = _decode(c, formats[C]), formats[C].emin, False
-    for start in range(0, a.size, settings.step):
+    first = _last_overriding(a, b, settings.step, reading, nans, formats) if len(nans) > 1 else 0
+    for start in range(first, a.size, settings.step):
         x, y = a[start : start + settings.step], b[start : start + settings.step]
-        # A step on zeros that changed nothing would change nothing again.
-        zeros = _all_plus_zero(x, y)
-        if zeros and idle:
+        # A step on zeros that changed nothing would change nothing again. To a NaN, all numbers are alike.
+        absorbs = total[0] & NAN and not settings.product_overflow
+        inert = _lack(x, y, NOT_FINITE) if absorbs else _all_plus_zero(x, y)
+        if inert and idle:
             continue
         before = total
         total = _step(x, y, total, emin, reading, table, formats, scratch)
@@ -133,8 +135,28 @@ def chain_word(
             total = _nan(x, y, before, reading, nans, formats)
             if len(nans) == 1:
                 break
-        idle, emin = zeros and total == before and emin == formats[D].emin, formats[D].emin
+        idle, emin = inert and total == before and emin == formats[D].emin, formats[D].emin
     return _encode(total, formats[D])
+
+
+@helper
+def _last_overriding(a: Array, b: Array, step: int, reading: "_Reading", nans: Array, formats: Array) -> int:
+    """Where the last step with a NaN factor starts, if no c can change its NaN; otherwise 0."""
+    for start in range(a.size - step, 0, -step):
+        x, y = a[start : start + step], b[start : start + step]
+        if not _lack(x, y, NAN):
+            # No factor has the payload -1.
+            after_nan = _nan(x, y, (NAN, -1, 0), reading, nans, formats)
+            return start if after_nan == _nan(x, y, (0, 0, 0), reading, nans, formats) else 0
+    return 0
+
+
+@inlined
+def _lack(a: Array, b: Array, flags: int) -> bool:
+    k = 0
+    while k < a.size and not (a[k].flags | b[k].flags) & flags:
+        k += 1
+    return bool(k == a.size)
 
 
 @inlined

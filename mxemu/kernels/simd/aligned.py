@@ -85,18 +85,17 @@ class _Alignment:
         return all(self._bound(term) < 2**31 and self._cuts_in_32_bits(term) for term in node.terms)
 
     def _cuts_in_32_bits(self, term: Term) -> bool:
-        if self._is_count(term):
-            return True
-        if self.terms.type_of(term) != F32:
-            return False
-        # A directed cut must still see a term as nonzero once it is scaled. No product is as small as c
-        # can be, and no sum of products as large.
+        return self._is_count(term) or self.terms.type_of(term) == F32
+
+    def _may_vanish(self, term: Term) -> bool:
+        """Whether scaling can take a float32 to zero, where a directed cut must still see it."""
+        # No product is as small as c can be, and no sum of products as large.
         span = HIGHEST_SUM - LOWEST_BIT + 4
         if isinstance(term, Product):
             span = HIGHEST_SUM - 2 * OPERAND_WINDOW[0] + 4
         elif not isinstance(term, Sum):
             span = 2 * OPERAND_WINDOW[1] + 8 - LOWEST_BIT + 4
-        return self.rounding in ("rz", "rne", "rna") or self.node.bits_of(term) - span >= _LEAST_FLOAT32
+        return self.rounding not in ("rz", "rne", "rna") and self.node.bits_of(term) - span < _LEAST_FLOAT32
 
     def _is_count(self, term: Term) -> bool:
         """Whether a term is an int32 count, which an arithmetic shift rounds down."""
@@ -116,7 +115,11 @@ class _Alignment:
         return self.terms.value(self.node.terms[-1], self.terms.type_of(self.node.terms[-1]))
 
     def _scaled(self, term: Term, scales: dict[int, Value], real: Type) -> Value:
-        scaled = self.terms.value(term, real) * scales[self.node.bits_of(term)]
+        value = self.terms.value(term, real)
+        scaled = value * scales[self.node.bits_of(term)]
+        if real == F32 and self._may_vanish(term):
+            # Such a term is far below one unit even unscaled, and so is cut alike.
+            scaled = where(scaled.equals(0), value, scaled)
         if term.drop is None:
             return scaled
         dropped = self._is_dropped(term) if self.terms.guarded else self._is_dropped(term) & is_finite(scaled)

@@ -62,6 +62,9 @@ def round_to_integer(x: Value, rounding: str) -> Value:
 def to_int32(x: Value, rounding: str) -> Value:
     if rounding == "rz":
         return x.to(I32)
+    if rounding == "odd":
+        below = to_int32(x, "rd")
+        return below | to_int32(x, "ru") - below
     if rounding in _AVX512_MODES and x.function.has_avx512:
         mode, everywhere = x.function.constant(_AVX512_MODES[rounding], I32), x.function.constant(-1, I16)
         return x.by_registers(
