@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -91,7 +90,7 @@ def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
     target = checked_path(path)
     if target.is_dir():
         raise InputError(f"{target} is a folder, where the name of a file is needed")
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    partial = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("xb") as stream:
             yield stream

@@ -1,5 +1,8 @@
 """Users' numbers become a format's words here, and nowhere else."""
 
+# Evaluating the annotations would import numpy.random.
+from __future__ import annotations
+
 import os
 import sys
 import warnings
@@ -32,7 +35,7 @@ def as_array(x: object, name: str, *, packed_axis: int = -1) -> Array:
         array = x
     elif is_tensor(x):
         array = tensor_to_array(x, name, packed_axis)
-    elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+    elif isinstance(x, np.ndarray) and np.ma.is_masked(x):
         raise InputTypeError(f"{name} has masked entries; choose their value with .filled()")
     else:
         try:

@@ -13,8 +13,12 @@ from mxemu.formats import Format
 
 Number = Any
 
+# fp64 products span 4,196 bits.
+_PRECISION = 4400
+
 _ROUND_TO_INTEGER = {
-    "rne": gmpy2.rint,
+    # Of these, MPFR calls this one alone inexact, so it runs in a context that does not trap.
+    "rne": gmpy2.context(precision=_PRECISION).rint,
     "rna": gmpy2.rint_round,
     "rz": gmpy2.rint_trunc,
     "ru": gmpy2.rint_ceil,
@@ -25,8 +29,8 @@ _ROUND_TO_INTEGER = {
 
 
 def exactly() -> Any:
-    """The context for arithmetic on numbers. fp64 products span 4,196 bits."""
-    return gmpy2.context(precision=4400, trap_inexact=True)
+    """The context for arithmetic on numbers."""
+    return gmpy2.context(precision=_PRECISION, trap_inexact=True)
 
 
 def scaled(x: Number, exponent: int) -> Number:
@@ -47,9 +51,7 @@ def round_to_multiple(x: Number, exponent: int, rounding: str) -> Number:
     """x rounded to a multiple of 2^exponent. A zero keeps the sign of x."""
     if gmpy2.is_zero(x) or not gmpy2.is_finite(x):
         return x
-    # Rounding is meant here, so it must not trap.
-    with gmpy2.context(gmpy2.get_context(), trap_inexact=False):
-        return scaled(_ROUND_TO_INTEGER[rounding](scaled(x, -exponent)), exponent)
+    return scaled(_ROUND_TO_INTEGER[rounding](scaled(x, -exponent)), exponent)
 
 
 def decode(word: int, fmt: Format) -> Number:

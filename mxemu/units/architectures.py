@@ -145,6 +145,9 @@ ARCHITECTURES = {
         Architecture("ieee", "none", processors.ieee_instructions, ("ieee754",), ("IEEE 754",)),
     )
 }
+_USUAL_NAMES = {
+    text: arch for arch in ARCHITECTURES.values() for text in (arch.name, *arch.targets, *arch.products)
+}
 
 
 def all_units() -> list[Unit]:
@@ -171,16 +174,16 @@ def architecture_named(name: str) -> Architecture:
 
     It never guesses a neighbour: any other name raises `InputError`.
     """
-    if name in ARCHITECTURES:
-        return ARCHITECTURES[name]
+    # The usual names are spared the time that the patterns take to compile.
+    if usual := _USUAL_NAMES.get(name) or _USUAL_NAMES.get(name.upper()):
+        return usual
     # Some drivers print two products at once: "AMD Instinct MI250X/MI250".
     first, *others = {_match(part) for part in name.split("/")}
     if first and not others:
         return first
     if reason := why_unmodelled(name):
         raise InputError(f"unknown GPU {name!r}: {reason}")
-    known = (text for arch in ARCHITECTURES.values() for text in (arch.name, *arch.targets, *arch.products))
-    near = ", ".join(near_misses(name, known))
+    near = ", ".join(near_misses(name, _USUAL_NAMES))
     raise InputError(
         f"unknown GPU {name!r}{f' (near: {near})' if near else ''}; choose an architecture "
         f"({', '.join(ARCHITECTURES)}), or one of its targets or products"

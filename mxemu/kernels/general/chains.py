@@ -119,7 +119,7 @@ def chain_word(
 ) -> int:
     """The word of c + a . b, from c's word and factors that fill a whole number of steps."""
     settings = table[-1]
-    reading = _reading(settings, formats)
+    reading = _reading(table, formats)
     total, emin, idle = _decode(c, formats[C]), formats[C].emin, False
     first = _last_overriding(a, b, settings.step, reading, nans, formats) if len(nans) > 1 else 0
     for start in range(first, a.size, settings.step):
@@ -205,7 +205,8 @@ def _step(
             exponent = exponent_of(value, c_emin)
         else:
             end, depth = depth, depth - np.uint64(row.count << reading.wide)
-            value, exponent = sum_of(stack[depth:end], rows[depth:end], table, row, formats, limbs)
+            plain = bool(index <= reading.plain_rows)
+            value, exponent = sum_of(stack[depth:end], rows[depth:end], table, row, formats, limbs, plain)
         _put(stack[depth], value, exponent)
         rows[depth] = index
         index, depth = index + _ONE, depth + _ONE
@@ -223,7 +224,7 @@ def _put(term: Record, value: Value, exponent: int) -> None:
 
 
 class _Reading(NamedTuple):
-    """What a product needs of the settings, read once for a chain."""
+    """What a step needs of the settings, read once for a chain."""
 
     flush_a: int
     flush_b: int
@@ -241,10 +242,17 @@ class _Reading(NamedTuple):
     """Up to this exponent, no setting changes a product of finite factors."""
     wide: bool
     """A product of fp64 takes two places on the stack, high bits and low. Then every term does."""
+    plain_rows: int
+    """How many rows come before the first with an offset, bits or a drop of its own."""
 
 
 @inlined
-def _reading(settings: Record, formats: Array) -> _Reading:
+def _reading(table: Array, formats: Array) -> _Reading:
+    settings, plain_rows = table[-1], 0
+    for row in table:
+        if row.offset or row.bits != NONE or row.drop != NONE:
+            break
+        plain_rows += 1
     other = settings.exponent_format
     wide = max(formats[A].fraction_bits, formats[B].fraction_bits) == _FP64_BITS
     highest = formats[D].emax if settings.product_overflow else -NONE
@@ -261,6 +269,7 @@ def _reading(settings: Record, formats: Array) -> _Reading:
         highest,
         NONE if unusual or other or wide else highest - 3,
         wide,
+        plain_rows,
     )
 
 

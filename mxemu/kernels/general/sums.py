@@ -45,14 +45,13 @@ def exponent_of(value: Value, emin: int) -> int:
 
 @inlined
 def sum_of(
-    terms: Array, rows: Array, table: Array, node: Record, formats: Array, limbs: Array
+    terms: Array, rows: Array, table: Array, node: Record, formats: Array, limbs: Array, plain: bool
 ) -> tuple[Value, int]:
-    """A sum's value and exponent. `rows` are its terms' places in the table."""
-    every, some, exponent, plain = NEGATIVE, 0, NONE, True
+    """A sum's value and exponent. `rows` are its terms' places in the table; plain ones have no options."""
+    every, some, exponent = NEGATIVE, 0, NONE
     for i in range(terms.size):
         every, some = every & terms[i].flags, some | terms[i].flags
-        exponent, row = max(exponent, terms[i].exponent), table[rows[i]]
-        plain &= row.offset | (row.bits ^ NONE) | (row.drop ^ NONE) == 0
+        exponent = max(exponent, terms[i].exponent)
     if some & NOT_FINITE:
         total = _special_sum(terms), 0, 0
     else:
