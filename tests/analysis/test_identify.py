@@ -52,7 +52,8 @@ def test_the_default_search_reaches_a_real_call_of_more_splits(hardware):
 
 def assert_identified(call, **limits):
     matches = identify(call.a, call.b, None, call.d, call.fmt, **limits, **call.keywords).matches
-    plans = {match.plan for match in matches if match.unit.arch == "ada"}
+    # The library ran the instruction with K = 32. A plan for its shorter sibling need not fit it.
+    plans = [match.plan for match in matches if (match.unit.arch, match.unit.shape.k) == ("ada", 32)]
     assert any(equivalent(plan, call) for plan in sorted(plans, key=lambda plan: plan != call.plan)), (
         call.name
     )
