@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from mxemu.formats import FP64, Format, Specials
+from mxemu.formats import FP16, FP64, Format, Specials
 from mxemu.kernels.simd.floats import ABSENT, exponent_of, power_of_two, with_sign_of
 from mxemu.kernels.simd.guard import MAX_CHUNK, OPERAND_WINDOW
 from mxemu.kernels.simd.ir import (
     BOOL,
+    F16,
     F32,
     F64,
     I16,
@@ -51,6 +52,7 @@ class Reading(NamedTuple):
     """Whether the panel holds float64 too, because float32 cannot hold every value."""
     measured: bool
     """Whether the panel's three float32 are wanted."""
+    converts_half: bool
 
 
 def decoder_source(reading: Reading, lanes: int) -> str:
@@ -60,7 +62,8 @@ def decoder_source(reading: Reading, lanes: int) -> str:
     outside, sizes = Variable(function.constant(0, BOOL, lanes)), _Sizes(function, lanes)
     for k in function.range(depth):
         first = k * lanes
-        value = load_values(words + first * fmt.word_dtype.itemsize, fmt, lanes)
+        address, by_host = words + first * fmt.word_dtype.itemsize, fmt is FP16 and reading.converts_half
+        value = address.load(F16, lanes).to(F32) if by_host else load_values(address, fmt, lanes)
         if reading.flush != "none":
             value = where(
                 abs(value) < 2.0**fmt.emin, 0 if reading.flush == "plus" else with_sign_of(value, 0), value

@@ -100,7 +100,10 @@ class _Program:
         unit, datapath = self.chain.unit, self.chain.unit.datapath
         emin = None if datapath.product_exponent == "scales" else (datapath.exponent_format or fmt).emin
         measured = Form.CLOSE in forms(unit)
-        reading = Reading(fmt, emin, flush, unit.formats.scale, scale_block, self.chain.has_doubles, measured)
+        scales = unit.formats.scale, scale_block
+        reading = Reading(
+            fmt, emin, flush, *scales, self.chain.has_doubles, measured, self.chain.converts_half
+        )
         return self._address(decoder_source(reading, self.chain.lanes)), fmt.word_dtype.itemsize
 
 
