@@ -141,9 +141,8 @@ def model() -> Iterator[bool]:
         with torch.no_grad(), mxemu.torch.emulate(arch) as run:
             network(tokens)
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
-        assert_bitwise(
-            seen["y"], mxemu.gemm(seen["x"], layer.weight, "bf16", arch, bias=layer.bias, out="bf16")
-        )
+        weight, bias = layer.weight.detach(), layer.bias.detach()
+        assert_bitwise(seen["y"], mxemu.gemm(seen["x"], weight, "bf16", arch, bias=bias, out="bf16"))
         print(
             f"{arch:<8}{seconds:5.1f} s ({cpu:.1f} s of CPU), {run.emulated.total()} operators emulated, "
             f"{run.skipped.total()} not; a layer equals gemm"
