@@ -9,12 +9,12 @@ from mxemu.cli.names import arch_or_unit, format_names
 from mxemu.cli.output import json_option, note, print_json, progress_bar
 from mxemu.cli.scheduler import scheduler_options
 from mxemu.cli.verify_report import print_report
-from mxemu.matrices.words import NOTATIONS
 from mxemu.results.captures.sets import sets_and_captures
 from mxemu.results.discover import reference_folder
 from mxemu.results.harness import Harness
 from mxemu.results.record import Labels
 from mxemu.results.report import build_report
+from mxemu.results.rows import NOTATIONS
 from mxemu.results.verify import Model, verify
 from mxemu.tasks import open_executor
 from mxemu.units.lookup import unit

@@ -3,17 +3,15 @@
 import csv
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from mxemu.matrices.options import SETTLE_DECIMAL, Options
-from mxemu.matrices.text import PADDING, Line, doubt, fault, quoted
+from mxemu.matrices.text import PADDING, Line, quoted
 from mxemu.matrices.words import looks_like_word, looks_numeric
 
 # What stands around a row that was written as code.
 _FRAME = re.compile(r"^\s*(\w+\s*=\s*|(array|tensor)\()?[\[{]+|[\]}]+\)?[,;]?$")
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
-_MARKED = re.compile(r"[+-]?\d*[,.]\d+([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. ]\d{3})+")
 
 
@@ -29,38 +27,34 @@ def split_cells(text: str, separator: str | None) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    return (_FRAME.sub("", text) if "[" in text or "]" in text else text).rstrip(",;|" + PADDING)
+    text = _FRAME.sub("", text) if "[" in text or "]" in text else text
+    return text.replace("\N{MINUS SIGN}", "-").rstrip(",;|" + PADDING)
 
 
-def find_dialect(path: Path, sample: list[Line], options: Options) -> tuple[str | None, str]:
+def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]:
     """The separator and the decimal mark, from rows of mostly numbers: titles can hold any character."""
     rows = [line for line in sample if _is_numeric(line.text)] or sample[-1:]
-    for number, text in rows:
-        if ("[" in text and ";" in _bare(text)) or ("[[" in text and "]" not in text):
-            raise fault(path, number, "a matrix written as code; put each row on its own line")
+    for line in rows:
+        if ("[" in line.text and ";" in _bare(line.text)) or ("[[" in line.text and "]" not in line.text):
+            raise line.fault("a matrix written as code; put each row on its own line")
     header = "".join([line.text for line in sample if line < rows[0]][-1:])
     decimal = options.decimal or ("." if options.bits else None)
     separator = _separator([line.text for line in rows[-20:]], header, decimal)
     if decimal:
         return separator, decimal
-    if separator == "," and (names := header.count(",") + 1) == 1:
-        _check_lone_column(path, rows, sure=".csv" in path.name.lower() and not header)
-    elif separator == "," and all(re.fullmatch(rf"(-?\d+,\d+,){{{names}}}", f"{x.text},") for x in rows):
-        doubt(path, rows[0].number, "two integers to each name of the header; decimal commas need quotes")
-    cells = [(line.number, cell) for line in rows for cell in split_cells(line.text, separator)]
-    commas, points = ([(n, x) for n, x in cells if mark in x and _MARKED.fullmatch(x)] for mark in ",.")
-    if commas and points:
-        cause = f"{quoted(commas[0][1])} has a comma and {quoted(points[0][1])} a point"
-        raise fault(path, commas[0][0], f"{cause}; use one decimal mark, and no thousands separators")
+    if separator == ",":
+        _check_pairs(rows, header)
+    numbers = [(line, x) for line in rows for x in split_cells(line.text, separator) if looks_numeric(x)]
     # Where cells end in semicolons it is the point that usually marks thousands.
-    if (marked := points if separator == ";" else commas) and all(_GROUPED.fullmatch(x) for _, x in marked):
+    marked = [(line, x) for line, x in numbers if ("." if separator == ";" else ",") in x and "#" not in x]
+    if marked and all(_GROUPED.fullmatch(x) for _, x in marked):
         cause = f"the mark in {quoted(marked[0][1])} could be for decimals or thousands"
-        raise fault(path, marked[0][0], f"{cause}; remove thousands separators, or {SETTLE_DECIMAL}")
-    return separator, "," if commas else "."
+        raise marked[0][0].fault(f"{cause}; remove thousands separators, or {SETTLE_DECIMAL}")
+    return separator, "," if any("," in x for _, x in numbers) else "."
 
 
 def _is_numeric(text: str) -> bool:
-    words = re.findall(r"[^\s,;|\"'\[\]]+", text)[:1000]
+    words = re.findall(r"[^\s,;|\"'\[\]\N{MINUS SIGN}]+", text)[:1000]
     return 2 * sum(map(looks_numeric, words)) > len(words)
 
 
@@ -69,12 +63,12 @@ def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
     whole = "".join(re.sub('"[^"]*"', "0", _bare(text)).strip() for text in rows)
     present = {";": ";" in whole, "|": "|" in whole, "\t": "\t" in whole + header.strip()}
     present[","] = "," in whole and (decimal != "," or '"' in "".join(rows))
-    candidates, commas = [*filter(present.get, present), None], decimal != "."
+    candidates = [*filter(present.get, present), None]
 
     def garbled(cell: str) -> bool:
         if cell[:1].isalpha():
             return " " in cell and looks_like_word(cell.split()[0], None)
-        return not (looks_numeric(cell) or _GROUPED.fullmatch(cell) or (commas and _MARKED.fullmatch(cell)))
+        return not (_GROUPED.fullmatch(cell) or (looks_numeric(cell) and (decimal != "." or "," not in cell)))
 
     def cost(separator: str | None) -> int:
         return sum(len(cell) for row in rows for cell in split_cells(row, separator)[:50] if garbled(cell))
@@ -82,14 +76,16 @@ def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
     return candidates[0] if candidates[0] in (";", "|") else min(candidates, key=cost)
 
 
-def _check_lone_column(path: Path, rows: list[Line], *, sure: bool) -> None:
-    """1,5 is two integers, or a number of a spreadsheet's one column. `sure` is the convention of .csv."""
-    texts = [line.text.strip() for line in rows]
-    if all(re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", text) for text in texts):
-        line = next(line for line in rows if "," in line.text)
-        cause = f"{quoted(line.text)} could be two numbers or one"
-        if not sure or any(re.search(r",0\d|^-0,|,\d{5}|^[^,]+$", text) for text in texts):
-            raise fault(path, line.number, f"{cause}; {SETTLE_DECIMAL}")
+def _check_pairs(rows: list[Line], header: str) -> None:
+    """1,5 is two integers, as by the convention of .csv, or one number with a decimal comma."""
+    texts, line = [line.text.strip() for line in rows], next(line for line in rows if "," in line.text)
+    if "," in header:
+        if all(re.fullmatch(rf"(-?\d+,\d+,){{{header.count(',') + 1}}}", f"{text},") for text in texts):
+            line.doubt("two integers to each name of the header; decimal commas need quotes")
+    elif all(re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", text) for text in texts):
+        cause, is_csv = f"{quoted(line.text)} could be two numbers or one", ".csv" in line.path.name.lower()
+        if header or not is_csv or any(re.search(r",0\d|^-0,|,\d{5}|^[^,]+$", text) for text in texts):
+            raise line.fault(f"{cause}; {SETTLE_DECIMAL}")
         # Nobody means decimals by an example such as 1,2 / 3,4, or by zeros and ones.
         if (digits := "".join(texts).replace(",", "")) not in "0123456789" and digits.strip("01"):
-            doubt(path, line.number, f"{cause}, and is read as two; {SETTLE_DECIMAL}")
+            line.doubt(f"{cause}, and is read as two; {SETTLE_DECIMAL}")

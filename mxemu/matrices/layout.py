@@ -6,16 +6,16 @@ number, which is neither, stays among the data and is reported there.
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
-from pathlib import Path
 
-from mxemu.errors import InputError
 from mxemu.matrices.dialect import split_cells
 from mxemu.matrices.options import SETTLE_HEADER, SETTLE_LABELS, Options
-from mxemu.matrices.text import Line, fault, quoted
+from mxemu.matrices.text import Line, quoted
 from mxemu.matrices.words import looks_like_word, looks_numeric
 
 IsNumber = Callable[[str], bool]
+Rows = list[list[str]]
 
 # A name begins with a letter, perhaps in a legacy encoding, or is the rule under a header.
 _NAME = re.compile(r"\W*([^\W\d¼-¾⅐-⅞]|\ufffd{2}).*|[-=:+]{3,}")
@@ -29,12 +29,8 @@ _STAND_IN = re.compile(
 _NEAR_WORD = re.compile(r"(?=.*[\W\d_])\W*([\da-f]{2}|[\da-f]\S[\da-f])\S*", re.IGNORECASE)
 
 
-def _is_name(cell: str, is_number: IsNumber) -> bool:
-    return bool(_NAME.fullmatch(cell)) and not _STAND_IN.fullmatch(cell) and not is_number(cell)
-
-
-def _are_names(cells: list[str], is_number: IsNumber = looks_numeric) -> bool:
-    return all(_is_name(cell, is_number) for cell in cells)
+def _named(cells: list[str], is_number: IsNumber = looks_numeric) -> list[bool]:
+    return [bool(_NAME.fullmatch(x)) and not _STAND_IN.fullmatch(x) and not is_number(x) for x in cells]
 
 
 def counts_up(cells: list[str]) -> bool:
@@ -49,7 +45,7 @@ def _whole(cells: Iterable[str]) -> bool:
 def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     """Whether a row above the data is a title or a header. `last` is a row of the data."""
     places, expected = [i for i, cell in enumerate(cells) if is_number(cell)], sum(map(is_number, last))
-    named, labels = ([_is_name(cell, is_number) for cell in row] for row in (cells, last))
+    named, labels = _named(cells, is_number), _named(last, is_number)
     if len(cells) == 3 and cells[1] == "=":
         return expected > 1
     if len(cells) == len(last):
@@ -64,7 +60,7 @@ def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     return places[0] > 0 and (lacks_numbers or numbered or words > 2 * numbers)
 
 
-def find_layout(path: Path, lines: list[Line], separator: str | None, options: Options) -> tuple[int, bool]:
+def find_layout(lines: list[Line], separator: str | None, options: Options) -> tuple[int, bool]:
     """How many of a file's first lines lie above the data, and whether its rows have labels."""
     rows = [split_cells(line.text, separator) for line in lines]
     width, is_number = len(rows[-1]), _number_test(rows, options)
@@ -75,41 +71,32 @@ def find_layout(path: Path, lines: list[Line], separator: str | None, options: O
         if is_heading(row, rows[-1], is_number):
             start = index + 1
         # A line that could be a labelled row with a cell too few or too many is a title if a header follows.
-        elif index or len(row) == width or len(rows[1]) != width or not _is_name(row[0], is_number):
+        elif index or len(row) == width or len(rows[1]) != width or not _named(row, is_number)[0]:
             break
     # Dashes are a rule under a header, and by themselves a row of missing numbers.
     if start == 1 < width == len(rows[0]) and not "".join(rows[0]).strip("-"):
         start = 0
-
-    def labelled() -> bool:
-        if start == len(rows):
-            raise InputError(f"it has no row of numbers; the last row is {quoted(lines[-1].text)}")
-        if options.labels is not None or len(rows[start]) < 2:
-            return bool(options.labels)
-        return _has_labels(path, lines, rows, start, options.header is not False, is_number)
-
     above = len(rows[start - 1]) if start else 0
-    has_header = above == width or (above == width - 1 > 0 and labelled())
+    labelled = partial(_has_labels, lines, rows, options, is_number)
+    has_header = above == width or (above == width - 1 > 0 and labelled(start))
     if _is_pandas_header(rows[start:]) if options.header is None else options.header and not has_header:
         start, has_header = start + 1, True
-    skip = labelled()
+    skip = labelled(start)
     line, data = lines[start], [row[skip:] for row in rows[start:]]
     if options.header is None and not has_header and _may_be_header(data, options):
-        raise fault(path, line.number, f"{quoted(line.text)} could be column labels or data; {SETTLE_HEADER}")
+        raise line.fault(f"{quoted(line.text)} could be column labels or data; {SETTLE_HEADER}")
     # Commas and spaces also occur in titles, so for them a longer heading proves nothing by itself.
     if above > len(rows[start]) and (separator not in (None, ",") or line.text.endswith(",")):
-        raise fault(path, line.number, f"{len(rows[start])} entries, where the header has {above}")
-    if not data[0]:
-        raise fault(path, line.number, "it has a label and no numbers")
+        raise line.fault(f"{len(rows[start])} entries, where the header has {above}")
     return start, skip
 
 
-def _number_test(rows: list[list[str]], options: Options) -> IsNumber:
+def _number_test(rows: Rows, options: Options) -> IsNumber:
     """b8 or face is a name above decimal numbers, and data among bit patterns, even with a slip in it."""
     last, fmt, has_words = rows[-1], options.fmt, options.bits
     lone = len(last) == 1 or (len(last) == 2 and not looks_like_word(last[0], None, short=True))
     if has_words is None:
-        cells = [x for row in rows for x in row[len(last) > 1 : 50] if looks_numeric(x.replace(",", "."))]
+        cells = [x for row in rows for x in row[len(last) > 1 : 50] if looks_numeric(x)]
         others = sum(not looks_like_word(x.zfill(2 if fmt and _whole(last) else 0), fmt) for x in cells)
         # Without a format, a1 a2 or a0 b0 are far likelier names than bit patterns.
         ends = [x[1:] for x in chain(*rows) if looks_like_word(x, None) and not x.isdigit()]
@@ -118,12 +105,12 @@ def _number_test(rows: list[list[str]], options: Options) -> IsNumber:
 
     def is_number(cell: str) -> bool:
         is_word = looks_like_word(cell, fmt) or (lone and bool(_NEAR_WORD.fullmatch(cell)))
-        return looks_numeric(cell.replace(",", ".")) or (has_words and is_word)
+        return looks_numeric(cell) or (has_words and is_word)
 
     return is_number
 
 
-def _is_pandas_header(rows: list[list[str]]) -> bool:
+def _is_pandas_header(rows: Rows) -> bool:
     """An empty corner and then 0, 1, 2, above rows that could not follow a row with a missing number."""
     if len(rows) < 2 or rows[0][0] or not counts_up(rows[0][1:]):
         return False
@@ -132,7 +119,7 @@ def _is_pandas_header(rows: list[list[str]]) -> bool:
     return filtered or not any(map(looks_numeric, firsts)) or (counts_up(firsts) and firsts[0] == origin)
 
 
-def _may_be_header(data: list[list[str]], options: Options) -> bool:
+def _may_be_header(data: Rows, options: Options) -> bool:
     """pandas heads its columns 0, 1, 2 and people 1, 2, 3 or a1, a2, but data can begin that way too."""
     first, rest = data[0], list(chain(*data[1:]))
     if len(first) > 1 and not options.bits and counts_up([x[1:] if x[:1].isalpha() else "" for x in first]):
@@ -144,22 +131,27 @@ def _may_be_header(data: list[list[str]], options: Options) -> bool:
     return len(first) > 2 and not any(_whole([cell]) for cell in rest)
 
 
-def _has_labels(
-    path: Path, lines: list[Line], rows: list[list[str]], start: int, headed: bool, is_number: IsNumber
-) -> bool:
+def _has_labels(lines: list[Line], rows: Rows, options: Options, is_number: IsNumber, start: int) -> bool:
+    if start == len(rows) or (options.labels and len(rows[start]) < 2):
+        raise lines[-1].fault(
+            f"no row of numbers is left below any header; the last is {quoted(lines[-1].text)}"
+        )
     line, width, firsts = lines[start], len(rows[start]), [row[0] for row in rows[start:]]
-    names, distinct = rows[start - 1] if start and headed else [], len(set(firsts)) == len(firsts)
+    if options.labels is not None or width < 2:
+        return bool(options.labels)
+    names = rows[start - 1] if start and options.header is not False else []
+    distinct = len(set(firsts)) == len(firsts)
     corner = names[0].lower() if len(names) == width else None
     if corner in ("", "unnamed: 0"):
         # pandas and R leave the corner empty, whatever their labels are.
         sure = _whole(firsts) or not any(map(is_number, firsts))
-    elif len(firsts) > 1 and _are_names(firsts, is_number):
+    elif len(firsts) > 1 and all(_named(firsts, is_number)):
         sure = distinct
     elif corner in ("index", "idx", "id", "row") and _whole(firsts) and distinct:
         sure = counts_up(firsts) and "col" not in names
     elif _whole(firsts) and re.fullmatch(r' *"\d+"[^"]+', line.text):
         sure = True  # R quotes its labels, and not its numbers.
-    elif len(names) == width - 1 and counts_up(firsts) and (counts_up(names) or _are_names(names)):
+    elif len(names) == width - 1 and counts_up(firsts) and (counts_up(names) or all(_named(names))):
         # Both also leave the corner out. Unlike a title, such a header is aligned, or reads V1 V2.
         aligned = len(heading := lines[start - 1].text) == len(line.text) and heading.startswith("  ")
         sure = aligned or counts_up([name.lstrip("VX") for name in names])
@@ -169,5 +161,5 @@ def _has_labels(
         return False
     if not sure:
         cause = f"the first column ({', '.join(map(quoted, firsts[:3]))}) could be row labels or data"
-        raise fault(path, line.number, f"{cause}; {SETTLE_LABELS}")
+        raise line.fault(f"{cause}; {SETTLE_LABELS}")
     return True

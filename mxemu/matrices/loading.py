@@ -17,7 +17,7 @@ from mxemu.matrices.mat import read_mat
 from mxemu.matrices.npy import NPY_MAGIC, ZIP_MAGIC, read_npy
 from mxemu.matrices.options import GIVE_FORMAT, SETTLE_BITS, SETTLE_PACKED, Options
 from mxemu.matrices.tables import read_text_matrix
-from mxemu.matrices.text import Lines, first_bytes, is_text
+from mxemu.matrices.text import first_bytes, first_text
 from mxemu.ops.arrays import as_array, operand_words, warn
 from mxemu.ops.casting import from_bits
 from mxemu.ops.tensors import unpack_fp4
@@ -67,12 +67,8 @@ def read_matrix(path: PathLike, options: Options, name: str | None = None) -> tu
     with blaming(file), ieee_mode():
         if (stored := _read_binary(file, name)) is not None:
             return _settled(file, stored, options), []
-        with Lines(file) as lines:
-            start = next((line.text for line in lines.whole() if line.text), "")
-        if "\0" in start:
-            raise _unknown_kind()
-        if "%matrixmarket" in start.lower():
-            return read_market(file, start), []
+        if "%matrixmarket" in (banner := first_text(file).partition("\n")[0]).lower():
+            return read_market(file, banner), []
         if options.packed:
             as_words = options.bits is not False
             pairs, skipped = read_text_matrix(file, replace(options, fmt=UINT8, bits=as_words, packed=None))
@@ -112,14 +108,10 @@ def _read_binary(path: Path, name: str | None) -> Array | None:
         raise InputError("a Git LFS pointer, not the data; run git lfs pull")
     if suffix in _BINARY_SUFFIXES:
         raise InputError(f"it does not begin as a {suffix} file does, so it is damaged or misnamed")
-    if not is_text(start) or start.startswith(b"\x80"):
-        raise _unknown_kind()
+    if start.startswith(b"\x80") or "\0" in first_text(path):
+        kinds = ".npy, .npz, .mat, .safetensors, .pt, and text such as .csv or .mtx, which may be gzipped"
+        raise InputError(f"a binary or compressed file of an unknown kind; mxemu reads {kinds}")
     return None
-
-
-def _unknown_kind() -> InputError:
-    kinds = ".npy, .npz, .mat, .safetensors, .pt, and text such as .csv or .mtx, which may be gzipped"
-    return InputError(f"a binary or compressed file of an unknown kind; mxemu reads {kinds}")
 
 
 def _settled(path: Path, array: Array, options: Options) -> Array:

@@ -27,7 +27,7 @@ def read_market(path: Path, banner: str) -> Array:
         if field == "complex":
             raise InputError("it holds complex numbers; save the real and imaginary parts separately")
         listed = layout == "coordinate"
-        entries = read_rows(path, lines, 2 * listed + (field != "pattern" or not listed), _VALUES)
+        entries = read_rows(lines, 2 * listed + (field != "pattern" or not listed), _VALUES)
     mirrored, skew = symmetry != "general", symmetry == "skew-symmetric"
     if mirrored and shape[0] != shape[1]:
         raise InputError(f"a {symmetry} matrix cannot be {shape[0]} by {shape[1]}")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,11 +14,10 @@ from mxemu.matrices.dialect import find_dialect, split_cells
 from mxemu.matrices.layout import find_layout
 from mxemu.matrices.npy import check_size
 from mxemu.matrices.options import GIVE_FORMAT, SETTLE_BITS, SETTLE_HEADER, Options
-from mxemu.matrices.text import Line, Lines, batches, content, described, doubt, fault, quoted
+from mxemu.matrices.text import Line, Lines, batches, content, quoted
 from mxemu.matrices.words import FieldError, looks_like_word, parse_values, parse_words
 
 _SAMPLE_LINES = 200
-_HEX = re.compile(r"[0-9a-fA-F]+")
 _PREFIXED = re.compile(r"0[xX][0-9a-fA-F]+|0[bB][01]{4,}")
 # Octave says only in comments that its rows are not those of one matrix.
 _OCTAVE = re.compile(r"\s*[#%] (name: \w+$|ndims: |type: .*(matrix|scalar|range|struct|cell|string))")
@@ -29,114 +29,92 @@ def read_text_matrix(path: Path, options: Options) -> tuple[Array, list[str]]:
     hollow: dict[str, Line] = {}
     with Lines(path) as lines:
         rows = _rows(lines, hollow)
-        sample = next(batches(islice(rows, _SAMPLE_LINES)), [])
-        sample += islice(rows, max(4 - len(sample), 0))
-        if not sample:
+        if not (sample := [*next(batches(islice(rows, _SAMPLE_LINES)), []), *islice(rows, 3)]):
             raise InputError("it has no row of numbers")
-        separator, decimal = find_dialect(path, sample, options)
-        start, labelled = find_layout(path, sample, separator, options)
+        separator, decimal = find_dialect(sample, options)
+        start, labelled = find_layout(sample, separator, options)
         first, cells = sample[start], split_cells(sample[start].text, separator)
-        width = len(cells) - labelled
-        matrix = read_rows(path, chain(sample[start:], rows), width, options, separator, decimal, labelled)
+        settled = replace(options, decimal=decimal, labels=labelled or options.labels)
+        matrix = read_rows(chain(sample[start:], rows), len(cells) - labelled, settled, separator)
     # pandas writes a row of NaN as bare separators, and a spreadsheet a wide number as hashes.
     for kind, line in hollow.items():
-        if width == 1 if kind == "hashes" else line > first:
-            doubt(path, line.number, f"{quoted(line.text)} is skipped; if it is a row, fill it with numbers")
+        if matrix.shape[1] == 1 if kind == "hashes" else line > first:
+            line.doubt(f"{quoted(line.text)} is skipped; if it is a row, fill it with numbers")
     if options.header is None and _begins_with_size(matrix):
-        cause = f"{quoted(first.text)} is read as data, and could be the size of the rest"
-        doubt(path, first.number, f"{cause}; {SETTLE_HEADER}")
-    skipped = described(sample[:start]) + [f"the row labels ({quoted(cells[0])}, ...)"] * labelled
+        first.doubt(f"{quoted(first.text)} is read as data, and could count the rest; {SETTLE_HEADER}")
+    skipped = [*map(str, sample[:start])] + [f"the row labels ({quoted(cells[0])}, ...)"] * labelled
     return matrix, skipped + ["an empty last column"] * first.text.endswith(",")
 
 
 def _rows(lines: Lines, hollow: dict[str, Line]) -> Iterator[Line]:
     """The lines with content. `hollow` gains the last inner line of "separators", and of "hashes"."""
-    keys: set[str] = set()
-    gap = None
+    keys, gap = set[str](), None
     for line in lines.whole():
         if text := content(line.text):
             hollow |= {"separators": gap} if gap else {}
-            yield Line(line.number, text)
+            yield Line(line.path, line.number, text)
         elif re.fullmatch(r'\s*[,;"]+', line.text):
             gap = line
         elif re.fullmatch(r"\s*#{3,20}", line.text):
             hollow["hashes"] = line
         elif "%%matrixmarket" in line.text.lower():
-            raise InputError(f"Matrix Market's banner must come first, and is in line {line.number}")
+            raise line.fault("Matrix Market's banner must come first")
         elif match := _OCTAVE.match(line.text):
             if (key := match[1][:4]) in keys or _NOT_PLAIN.search(line.text):
-                raise InputError("Octave text with other or more than one plain matrix; use save -v7")
+                raise line.fault("Octave text with other or more than one plain matrix; use save -v7")
             keys.add(key)
 
 
-def read_rows(
-    path: Path,
-    lines: Iterable[Line],
-    width: int,
-    options: Options,
-    separator: str | None = None,
-    decimal: str = ".",
-    labelled: bool = False,
-) -> Array:
+def read_rows(lines: Iterable[Line], width: int, options: Options, separator: str | None = None) -> Array:
     """Lines of `width` numbers each, after any label. Any other line is an error."""
-    parts: list[Array] = []
-    first = size = 0
+    parts, size, labelled, decimal = list[Array](), 0, bool(options.labels), options.decimal or "."
+    skip_row = "; --header skips a first row" * (options.header is None)
+    skip_column = "; --labels skips a first column" * (options.labels is None and width > 1)
     for batch in batches(lines):
-        first = first or batch[0].number
         cells: list[str] = []
         for line in batch:
             if len(row := split_cells(line.text, separator)[labelled:]) != width:
-                cause = f"{len(row)} entries, where line {first} has {width}: {quoted(line.text)}"
-                raise fault(path, line.number, cause + _advice(options, line in batch[1:2] and not parts))
+                cause = f"{len(row)} entries, where line {batch[0].number} has {width}: {quoted(line.text)}"
+                raise line.fault(cause + skip_row * (size + len(cells) // width == 1))
             cells += row
         try:
             if not parts:
-                fmt = _format_of_words(path, first, cells, options)
-            parts.append(parse_words(cells, fmt).view(fmt.dtype) if fmt else parse_values(cells, decimal))
+                fmt = _format_of_words(batch[0], cells, options)
+            parts.append(parse_words(cells, fmt)[0].view(fmt.dtype) if fmt else parse_values(cells, decimal))
         except FieldError as error:
-            index, column = divmod(error.index, width)
-            advice = _advice(options, batch[index].number == first, not column and not labelled and width > 1)
-            cause = f"in column {column + 1 + labelled}, {error}{advice}"
-            raise fault(path, batch[index].number, cause) from None
+            index, column = divmod(cells.index(error.field), width)
+            advice = skip_row * (size + index == 0) + skip_column * (column == 0)
+            raise batch[index].fault(f"in column {column + 1 + labelled}, {error}{advice}") from None
         check_size((size := size + len(batch), width), 16, "the matrix")
     return np.concatenate(parts or [np.empty(0)]).reshape(-1, width)
 
 
-def _advice(options: Options, on_top: bool, at_left: bool = False) -> str:
-    header = "; --header skips a first row" * (on_top and options.header is None)
-    return header + "; --labels skips a first column" * (at_left and options.labels is None)
-
-
-def _format_of_words(path: Path, line: int, cells: list[str], options: Options) -> Format | None:
+def _format_of_words(first: Line, cells: list[str], options: Options) -> Format | None:
     """The format, if the cells are bit patterns, and None if they are values."""
     fmt, bits = options.fmt, options.bits
     if bits is False:
         return None
-    all_hex, lengths = all(map(_HEX.fullmatch, cells)), set(map(len, cells))
+    all_hex, lengths = all(looks_like_word(x, None, short=True) for x in cells), set(map(len, cells))
     digits = lengths.pop() if all_hex and len(lengths) == 1 else 0
     # One --bits serves all of a command's files, so it lets a file of nothing but values through.
     asked = bits and (all_hex or any(looks_like_word(cell, fmt) for cell in cells))
     lettered = digits in (2, 4, 8, 16) and any(re.search("(?i)[a-df]|^e|e$", cell) for cell in cells)
-    if asked or lettered or any(map(_PREFIXED.fullmatch, cells[:1000])):
+    binary = fmt and digits == fmt.bits > 4 and set("".join(cells)) <= set("01")
+    if asked or lettered or binary or any(map(_PREFIXED.fullmatch, cells[:1000])):
         if fmt is None:
-            raise FieldError(0, f"{quoted(cells[0])} is a bit pattern, which needs its format; {GIVE_FORMAT}")
+            raise FieldError(cells[0], f"is a bit pattern, which needs its format; {GIVE_FORMAT}")
         return fmt
-    if fmt and digits == fmt.bits > 4 and set("".join(cells)) <= set("01"):
-        return fmt
-    cause = f"{quoted(cells[0])} could be a value or a bit pattern"
     if digits in (8, 16, 32, 64) or (digits in (2, 4, 6) and re.search("(?i)e| 0", " " + " ".join(cells))):
-        raise FieldError(0, f"{cause}; {SETTLE_BITS}")
+        raise FieldError(cells[0], f"could be a value or a bit pattern; {SETTLE_BITS}")
     if fmt and digits == 2 * fmt.dtype.itemsize and fmt.bits >= 6:
-        doubt(path, line, f"{cause}, and is read as a value; {SETTLE_BITS}")
+        first.doubt(f"{quoted(cells[0])} is read as a value, and could be a bit pattern; {SETTLE_BITS}")
     return None
 
 
 def _begins_with_size(matrix: Array) -> bool:
     """Whether the first row counts the rest: as rows and columns, or as a sparse matrix's triplets."""
-    count, width, size = len(matrix) - 1, matrix.shape[1], matrix[0].tolist()
-    if matrix.dtype != np.float64 or count < 2 or width > 3:
+    count, size = len(matrix) - 1, matrix[0].tolist()
+    if matrix.dtype != np.float64 or count < 2 or len(size) > 3:
         return False
     fractional = (np.trunc(matrix) != matrix).any(axis=0).tolist()
-    if width == 2:
-        return bool(sorted(size) == sorted([count, 2]))
-    return bool(size[-1] == count and fractional == [False] * (width - 1) + [True])
+    return sorted(size) == [2, count] or (size[-1] == count and fractional in ([True], [False, False, True]))

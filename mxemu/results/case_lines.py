@@ -11,9 +11,8 @@ import numpy as np
 from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.formats import INT32
 from mxemu.matrices.text import Line, Lines, Place, batches
-from mxemu.matrices.words import ANY_ZERO
 from mxemu.results.entries import entry, json_line, published_labels
-from mxemu.results.record import MAX_K, Labels, ResultSet, Tiles
+from mxemu.results.record import ANY_ZERO, MAX_K, Labels, ResultSet, Tiles
 from mxemu.results.rows import parse_arrays
 
 
@@ -36,13 +35,13 @@ class _Cases:
                 yield from islice(lines, count)
 
     def _tiles(self, batch: list[Line]) -> Tiles:
-        cases = [json_line(self.path, line) for line in batch]
+        cases = [json_line(line) for line in batch]
         lengths = self.labels.lengths(self.k)
         fields = {
             name: [text for case in cases for text in _padded(case, name, length)]
             for name, length in lengths.items()
         }
-        words = parse_arrays(self.path, batch, fields, self.labels.formats, "hex")
+        words = parse_arrays(batch, fields, self.labels.formats, "hex")
         zeros = np.array([ANY_ZERO * bool(case.get("zero_sign_unknown")) for case in cases], np.uint8)
         if zeros.any():
             words["unknown"] = zeros | words.get("unknown", 0)
@@ -57,7 +56,7 @@ def read_cases(path: Path) -> list[ResultSet]:
         start = lines.place
         for line in lines:
             with blaming(f"{path}, line {line.number}"):
-                key = _labels_and_k(json_line(path, line))
+                key = _labels_and_k(json_line(line))
             if key not in groups:
                 groups[key] = _Cases(path.absolute(), *key)
                 names.append(f"{path}:{line.number}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from mxemu.errors import FileFormatError
 from mxemu.files import PathLike
 from mxemu.matrices.npy import ZIP_MAGIC
-from mxemu.matrices.text import first_bytes, first_text, is_text
+from mxemu.matrices.text import PADDING, content, first_bytes, first_text
 from mxemu.results import gemm_calls, native, tiles
 from mxemu.results.case_lines import read_cases
 from mxemu.results.gemm_calls import GemmCalls
@@ -93,7 +93,7 @@ class _Search:
             return native.read_dump(path)
         if name == "cases.jsonl":
             return read_cases(path)
-        start = first_text(path) if path.is_file() and path.suffix != ".npz" else ""
+        start = _first_line(path) if path.is_file() and not name.endswith((".npz", "gz")) else ""
         if start.startswith("{") and '"mxemu.dump"' in start:
             return native.read_dump(path)
         if start.startswith("{") and '"d_fmt"' in start:
@@ -111,9 +111,9 @@ class _Search:
             return [results for results in found if results.name == str(path)] or found
         if start.startswith(ZIP_MAGIC):
             return self._archive(path)
-        if first_text(path).startswith("{"):
+        if _first_line(path).startswith("{"):
             return native.read_dump(path)
-        return [read_table(path, self.harness)] if self.harness and is_text(start) else []
+        return [read_table(path, self.harness)] if self.harness and "\0" not in first_text(path) else []
 
     def _archive(self, path: Path) -> Sequence[Source]:
         if (calls := path.with_suffix(".jsonl")).name.endswith(gemm_calls.SUFFIX):
@@ -121,11 +121,15 @@ class _Search:
         return _indexed(path) or ([tiles.read_tiles(path, self.harness.labels)] if self.harness else [])
 
 
+def _first_line(path: Path) -> str:
+    return next(filter(content, (line.strip(PADDING) for line in first_text(path).splitlines())), "")
+
+
 def _is_index(path: Path) -> bool:
     """Other programs write an index.json too. Ours is a list, and lies beside tiles/ if it is damaged."""
     if path.name != tiles.INDEX or not path.is_file():
         return False
-    return first_text(path).startswith("[") or (path.parent / "tiles").is_dir()
+    return _first_line(path).startswith("[") or (path.parent / "tiles").is_dir()
 
 
 def _indexed(path: Path) -> list[ResultSet]:

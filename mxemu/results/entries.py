@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from mxemu.errors import InputError
 from mxemu.formats import format_named
-from mxemu.matrices.text import Line, fault, quoted
+from mxemu.matrices.text import Line, quoted
 from mxemu.results.record import Labels
 from mxemu.units.record import Scaling
 
@@ -23,13 +22,13 @@ _KINDS = {
 }
 
 
-def json_line(path: Path, line: Line) -> dict[str, Any]:
+def json_line(line: Line) -> dict[str, Any]:
     try:
         entries = json.loads(line.text)
     except (ValueError, RecursionError) as error:
-        raise fault(path, line.number, f"not valid JSON: {getattr(error, 'msg', error)}") from None
+        raise line.fault(f"not valid JSON: {getattr(error, 'msg', error)}") from None
     if not isinstance(entries, dict):
-        raise fault(path, line.number, "not a JSON object")
+        raise line.fault("not a JSON object")
     return entries
 
 

@@ -12,10 +12,10 @@ from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.formats import FP32, Array, Format, format_named
 from mxemu.matrices.npy import Archive
 from mxemu.matrices.text import Lines
-from mxemu.matrices.words import checked_words, parse_words
+from mxemu.matrices.words import parse_words
 from mxemu.ops.gemm import gemm
 from mxemu.results.entries import entry, json_line
-from mxemu.results.record import Labels
+from mxemu.results.record import Labels, checked_words
 from mxemu.units.architectures import architecture_named
 from mxemu.units.plan import Plan
 from mxemu.units.record import Unit
@@ -70,7 +70,7 @@ class GemmCalls:
         with Lines(self.path) as lines, Archive(self.path.with_suffix(".npz")) as archive:
             for line in lines:
                 with blaming(f"{self.path}, line {line.number}"):
-                    call = self._call(line.number, json_line(self.path, line), archive)
+                    call = self._call(line.number, json_line(line), archive)
                 yield call
 
     def _call(self, line: int, entries: dict[str, Any], archive: Archive) -> Call:
@@ -88,7 +88,7 @@ class GemmCalls:
             raise InputError(f"a{list(a.shape)}, b{list(b.shape)} and d{list(d.shape)} do not make a product")
         arch = architecture_named(self.device).name
         scales = {
-            name: parse_words([entry(entries, name, str)], FP32, "hex").view(np.float32)[0]
+            name: parse_words([entry(entries, name, str)], FP32, "hex")[0].view(np.float32)[0]
             for name in ("scale_a", "scale_b", "scale_out")
             if name != "scale_out" or entries.get(name) is not None
         }

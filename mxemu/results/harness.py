@@ -14,7 +14,7 @@ import numpy as np
 from mxemu.errors import FileFormatError
 from mxemu.formats import Array, Format
 from mxemu.matrices.layout import IsNumber, counts_up, is_heading
-from mxemu.matrices.text import Line, Lines, Place, described, fault
+from mxemu.matrices.text import Line, Lines, Place
 from mxemu.matrices.words import looks_like_word, looks_numeric
 from mxemu.results.record import Labels, ResultSet, Tiles
 from mxemu.results.rows import Rows, row_fields
@@ -87,16 +87,14 @@ def _scan(path: Path, formats: Collection[Format], notation: str) -> _Table:
 def read_table(path: Path, harness: Harness) -> ResultSet:
     """Rows of a, b, any scales, c and d, in that order unless a header row names the columns."""
     table, labels = _scan(path, harness.labels.formats.values(), harness.notation), harness.labels
-    columns = _named_columns(path, table, labels)
+    columns = _named_columns(table, labels)
     width = len(columns) if columns else table.width
     k = next((k for k in range(1, width // 2) if sum(labels.lengths(k).values()) == width), None)
     if k is None:
         scales = "the scales of a, the scales of b, " * bool(labels.scaling)
         cause = f"{width} fields cannot be K of a, K of b, {scales}c and d"
-        raise fault(
-            path, table.first.number, f"{cause}; to leave some out, name the others a0, b0, ..., c, d"
-        )
-    skipped = described(table.headings)
+        raise table.first.fault(f"{cause}; to leave some out, name the others a0, b0, ..., c, d")
+    skipped = [*map(str, table.headings)]
     skipped += [f"column {place + 1}" for place in range(table.width) if columns and place not in columns]
     if skipped:
         harness.note(f"{path}: skipped {', '.join(skipped)}")
@@ -107,7 +105,7 @@ def read_table(path: Path, harness: Harness) -> ResultSet:
     return ResultSet(str(path), labels, k, table.count, rows, "text files")
 
 
-def _named_columns(path: Path, table: _Table, labels: Labels) -> tuple[int, ...] | None:
+def _named_columns(table: _Table, labels: Labels) -> tuple[int, ...] | None:
     """The fields in the standard order, if a header row names all of the arrays."""
     # pandas and R leave the column of row numbers unnamed.
     offset = table.width - len(table.header)
@@ -119,7 +117,7 @@ def _named_columns(path: Path, table: _Table, labels: Labels) -> tuple[int, ...]
         return None
     found = {name: len(columns) for name, columns in places.items()}
     if found != labels.lengths(found["a"]) or len(named) != sum(found.values()):
-        raise fault(path, table.start.lines, f"the header's columns, {found}, do not make a dot product")
+        raise table.headings[-1].fault(f"the header's columns, {found}, do not make a dot product")
     columns = tuple(chain(*places.values()))
     return None if columns == tuple(range(table.width)) else columns
 
@@ -136,7 +134,7 @@ def read_array_files(
         if table.count != count:
             raise FileFormatError(f"{files[array]} has {table.count:,} rows, and {files['d']} has {count:,}")
         if table.headings:
-            harness.note(f"{files[array]}: skipped {', '.join(described(table.headings))}")
+            harness.note(f"{files[array]}: skipped {', '.join(map(str, table.headings))}")
     rows = {
         x: Rows(files[x], tables[x].start, count, labels, k, harness.notation, advice=advice) for x in tables
     }

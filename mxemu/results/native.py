@@ -8,7 +8,7 @@ from typing import Any
 from mxemu.errors import FileFormatError, InputError, blaming, unknown_name
 from mxemu.files import PathLike, atomic_writer, envelope, open_envelope
 from mxemu.formats import format_named
-from mxemu.matrices.text import Line, Lines, Place, fault
+from mxemu.matrices.text import Line, Lines, Place
 from mxemu.results.entries import entry, json_line
 from mxemu.results.record import Labels, ResultSet
 from mxemu.results.rows import Rows, format_rows
@@ -81,15 +81,13 @@ def read_dump(path: Path) -> list[ResultSet]:
     with Lines(path) as lines:
         for line in lines:
             if line.text.lstrip().startswith("{"):
-                body = open_envelope(json_line(path, line), "dump", VERSION, f"{path}, line {line.number}")
+                body = open_envelope(json_line(line), "dump", VERSION, f"{path}, line {line.number}")
                 headers.append((line, body, lines.place))
                 counts.append(0)
                 if len(headers) > MAX_SETS:
-                    raise fault(path, line.number, f"more than the limit of {MAX_SETS:,} sets in one dump")
+                    raise line.fault(f"more than the limit of {MAX_SETS:,} sets in one dump")
             elif not headers:
-                raise fault(
-                    path, line.number, 'a dump begins with a line of JSON: {"format": "mxemu.dump", ...'
-                )
+                raise line.fault('a dump begins with a line of JSON: {"format": "mxemu.dump", ...')
             else:
                 counts[-1] += 1
     if not headers:

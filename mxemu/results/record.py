@@ -8,13 +8,14 @@ import numpy as np
 
 from mxemu.errors import FileFormatError, InputError, unknown_name
 from mxemu.formats import FP32, INT32, Array, Format
-from mxemu.matrices.words import ANY_NAN, ANY_ZERO
 from mxemu.units.lookup import unit
 from mxemu.units.record import Scaling, Unit, saturates
 
 ORIGINS = ("hardware", "model")
 EVIDENCE_KINDS = ("raw", "stated", "paper")
 MAX_K = 1 << 20
+# What a source left unrecorded about a result, as flags.
+ANY_NAN, ANY_ZERO = 1, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,3 +174,12 @@ class ResultSet:
             raise FileFormatError(f"{self.name}: K must be from 1 to {MAX_K:,}, not {self.k:,}")
         if self.labels.sparse and self.k % 2:
             raise FileFormatError(f"{self.name}: a sparse a stores half of its k, and K is {self.k:,}")
+
+
+def checked_words(array: Array, fmt: Format, name: str) -> Array:
+    """An array that a file gives as words, once it is known to hold words of this format."""
+    if array.dtype.kind != "u" or array.itemsize != fmt.word_dtype.itemsize:
+        raise InputError(f"{name} holds {array.dtype}, and words of {fmt} are {fmt.word_dtype}")
+    if array.size and fmt.bits % 8 and (largest := int(array.max())) >> fmt.bits:
+        raise InputError(f"{name} holds {largest:#x}, and words of {fmt} have {fmt.bits} bits")
+    return array.astype(fmt.word_dtype, copy=False)

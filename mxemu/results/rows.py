@@ -10,11 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from mxemu.formats import Array, Format
-from mxemu.matrices.text import Line, Lines, Place, batches, fault
-from mxemu.matrices.words import ANY_NAN, ANY_ZERO, EITHER_ZERO, FieldError, parse_results, parse_words
-from mxemu.results.record import Labels, Tiles
+from mxemu.matrices.text import Line, Lines, Place, batches
+from mxemu.matrices.words import FieldError, parse_words
+from mxemu.results.record import ANY_NAN, ANY_ZERO, Labels, Tiles
 
-_PUNCTUATION = str.maketrans(dict.fromkeys(",;|\"'[]", " "))
+NOTATIONS = ("auto", "hex", "decimal")
+
+_EITHER_ZERO = "+-0"
+_PUNCTUATION = str.maketrans(dict.fromkeys(",;|\"'[]", " ") | {"\N{MINUS SIGN}": "-"})
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 
 
@@ -26,7 +29,6 @@ def row_fields(text: str, notation: str) -> list[str]:
 
 
 def parse_arrays(
-    path: Path,
     lines: Sequence[Line],
     fields: Mapping[str, Sequence[str]],
     formats: Mapping[str, Format],
@@ -36,16 +38,18 @@ def parse_arrays(
     """The words of each array, a row to a line, from its fields in reading order."""
     words: dict[str, Array] = {}
     for name, texts in fields.items():
+        known = ["0" if text == _EITHER_ZERO else text for text in texts] if name == "d" else texts
         try:
-            if name == "d":
-                flat, unknown = parse_results(texts, formats[name], notation)
-                words |= {"unknown": unknown} if unknown.any() else {}
-            else:
-                flat = parse_words(texts, formats[name], notation)
+            flat, converted = parse_words(known, formats[name], notation)
         except FieldError as error:
-            line = lines[error.index * len(lines) // len(texts)]
-            raise fault(path, line.number, f"in {name}, {error}{advice}") from None
+            line = lines[known.index(error.field) * len(lines) // len(texts)]
+            raise line.fault(f"in {name}, {error}{advice}") from None
         words[name] = flat.reshape(len(lines), -1)
+        if name == "d":
+            # A NaN that is not the format's own word has no payload.
+            nans, zeros = converted & formats[name].is_nan(flat), np.array(texts, object) == _EITHER_ZERO
+            unknown = (ANY_NAN * nans + ANY_ZERO * zeros).astype(np.uint8)
+            words |= {"unknown": unknown} if unknown.any() else {}
     return words
 
 
@@ -93,14 +97,14 @@ class Rows:
         for line, row in zip(batch, rows, strict=True):
             if len(row) != width:
                 layout = ", ".join(f"{length} of {name}" for name, length in lengths.items())
-                raise fault(self.path, line.number, f"{len(row)} fields, where a row has {width} ({layout})")
+                raise line.fault(f"{len(row)} fields, where a row has {width} ({layout})")
         if self.columns:
             rows = [[row[column] for column in self.columns] for row in rows]
         fields = {
             name: [field for row in rows for field in row[stop - length : stop]]
             for (name, length), stop in zip(lengths.items(), accumulate(lengths.values()), strict=True)
         }
-        return parse_arrays(self.path, batch, fields, formats, self.notation, self.advice)
+        return parse_arrays(batch, fields, formats, self.notation, self.advice)
 
 
 def _record(labels: Labels, k: int) -> np.dtype[np.void]:
@@ -135,7 +139,7 @@ def format_rows(tiles: Tiles, labels: Labels) -> bytes:
     is_zero = labels.d_format.magnitude(words["d"]) == 0
     for spelling, where in (
         ("nan", words["unknown"] & ANY_NAN),
-        (EITHER_ZERO, words["unknown"] & ANY_ZERO * is_zero),
+        (_EITHER_ZERO, words["unknown"] & ANY_ZERO * is_zero),
     ):
         for row in np.flatnonzero(where):
             lines[row] = lines[row][: ends[-2] + 1] + f"{spelling}\n".encode()

@@ -11,9 +11,8 @@ from mxemu.errors import FileFormatError, InputError, blaming
 from mxemu.files import read_json
 from mxemu.formats import Array, Format
 from mxemu.matrices.npy import Archive, StoredArray
-from mxemu.matrices.words import checked_words
 from mxemu.results.entries import entry, published_labels
-from mxemu.results.record import Labels, ResultSet, Tiles
+from mxemu.results.record import Labels, ResultSet, Tiles, checked_words
 
 INDEX = "index.json"
 MAX_TILE_WORDS = 1 << 26

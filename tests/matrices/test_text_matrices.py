@@ -91,6 +91,7 @@ def test_spellings_of_inf_nan_and_zero(load):
     values = load("inf,+Infinity,1.#INF\n-Inf,-INF,-∞\nnan,NaN,-nan(ind)\n-0,-0.0,-0x0p0\n")
     assert values[:2].tolist() == [[np.inf] * 3, [-np.inf] * 3] and np.isnan(values[2]).all()
     assert mxemu.to_bits(values[3]).tolist() == [1 << 63] * 3
+    assert load("1,5;-1.#INF\n").tolist() == [[1.5, -np.inf]]
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,9 @@ def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings
         ("1.5x,2y\n3,4\n", "line 1: in column 1, '1.5x' is not a number"),
         ("l.5,2\n3,4\n", "line 1: in column 1, 'l.5' is not a number"),
         ("1.5,2\nx,y\n3,4\n", "line 2: in column 1, 'x' is not a number"),
+        ("1.5,x\n1e999,2\n", "line 1: in column 2, 'x' is not a number"),
+        ("1,5\t2.5\n", "in column 2, '2.5' is not a number with ',' as its decimal mark"),
+        ("\N{MINUS SIGN}4,661 8,577\n", "decimals or thousands"),
         ("1.5,1_000\n", "'1_000' is not a number"),
         ("1.5,2+3j\n", "is not a number"),
         ("1.5,1e999\n", "beyond the range of float64"),

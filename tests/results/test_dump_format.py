@@ -1,5 +1,6 @@
 """mxemu's own dump format: what it stores, and what becomes of a damaged one."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -122,3 +123,10 @@ def test_arrays_that_are_not_results_are_not_saved(tmp_path, changes, message):
     with pytest.raises(mxemu.MxemuError, match=message):
         mxemu.save_dump(tmp_path / "x.dump", **arguments)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_gzipped_dump_opens_by_name_and_a_broken_archive_stops_no_folder(tmp_path):
+    path = dump(tmp_path / "x.dump")
+    packed = written(tmp_path / "x.dump.gz", gzip.compress(path.read_bytes()))
+    written(tmp_path / "logs.tgz", packed.read_bytes()[:40])
+    assert list(map(words_of, read_sets(packed))) == list(map(words_of, read_sets(tmp_path)))
