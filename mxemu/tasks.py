@@ -63,10 +63,12 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
-class _Local(ThreadPoolExecutor):
-    def __init__(self, workers: int) -> None:
+class LocalPool(ThreadPoolExecutor):
+    """Threads in which `stop_if_abandoned` raises once `abandoned` is set."""
+
+    def __init__(self, workers: int, name: str = "mxemu-task") -> None:
         self.workers, self.abandoned = workers, Event()
-        super().__init__(workers, "mxemu-task", partial(setattr, _THREAD, "abandoned", self.abandoned))
+        super().__init__(workers, name, partial(setattr, _THREAD, "abandoned", self.abandoned))
 
 
 class _Cluster(Executor):
@@ -91,7 +93,7 @@ def open_executor(scheduler: str | None = None, *, workers: int | None = None) -
     if workers is not None and (not is_integer(workers) or workers < 1):
         raise InputError(f"workers must be a positive integer, not {workers!r}")
     if scheduler is None:
-        pool = _Local(int(workers or available_cpus()))
+        pool = LocalPool(int(workers or available_cpus()))
         try:
             yield pool
         finally:

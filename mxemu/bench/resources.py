@@ -76,7 +76,7 @@ def _seconds(program: str, **environment: str) -> float:
 
 
 def _twice_at_once(call: Call) -> None:
-    run_all(lambda task, _: task(), [call, call], 2)
+    run_all(lambda task: task(), [call, call], 2)
 
 
 def _python(program: str, *arguments: str, **environment: str) -> bytes:

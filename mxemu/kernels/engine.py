@@ -13,12 +13,12 @@ from mxemu.formats import FP32, Array
 from mxemu.kernels import integers
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Operands, promoted_nan, spans
-from mxemu.kernels.parallel import Checkpoint, run_all
+from mxemu.kernels.parallel import run_all
 from mxemu.kernels.simd import program as simd
 from mxemu.kernels.simd.carriers import widened
 from mxemu.kernels.simd.driver import TILE_COLUMNS, TILE_ROWS
 from mxemu.rules.named import FmaRule
-from mxemu.tasks import available_cpus, stop_if_abandoned
+from mxemu.tasks import available_cpus
 from mxemu.units.record import Shape, Unit
 
 Path = Literal["auto", "general", "simd"]
@@ -26,6 +26,7 @@ Path = Literal["auto", "general", "simd"]
 # Multiply-adds: below the first a thread costs more than it saves; the second is a tile's share.
 _WORTH_A_THREAD = 1 << 22
 _TILE_WORK = 1 << 27
+_TILE_OUTPUTS = 1 << 20
 
 # A custom unit's SIMD path is compiled once the general kernel has used about as much time on it.
 _WORTH_COMPILING = 1 << 23
@@ -65,12 +66,13 @@ def multiply(
     vectorised = not unit.d_format.is_integer and _takes_simd_path(unit, work, path)
     if operands.promotion and not vectorised:
         return _promoted(unit, operands, c, threads, path)
+    is_one_tile = threads == 1 and d.ndim == 3 and work <= _TILE_WORK and d.size <= _TILE_OUTPUTS
     if unit.d_format.is_integer:
         with integers.blas_limited(threads if work >= _WORTH_A_THREAD else None):
-            integers.run(unit, operands, c, d, stop_if_abandoned)
-    elif vectorised and work < _WORTH_A_THREAD and d.ndim <= 3:
+            integers.run(unit, operands, c, d)
+    elif vectorised and ((work < _WORTH_A_THREAD and d.ndim <= 3) or is_one_tile):
         with ieee_mode():
-            _run_simd(unit, operands, c, d, stop_if_abandoned)
+            _run_simd(unit, operands, c, d)
     else:
         _run_tiles(unit, _Tile(operands, c, d), vectorised, threads)
     return d
@@ -94,23 +96,19 @@ def _promoted(unit: Unit, operands: Operands, c: Array, threads: int | None, pat
     return np.where(FP32.is_nan(c), np.uint32(promoted_nan(unit)), c)
 
 
-def _run_simd(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
-    simd.run(unit, operands, c, d, checkpoint)
+def _run_simd(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
+    simd.run(unit, operands, c, d)
     # The SIMD path knows where a result is NaN, but not its payload.
     if unit.datapath.nans and not operands.promotion and (nans := unit.d_format.is_nan(d)).any():
         batched = (None,) * (3 - d.ndim)
-        _run_general(
-            unit, operands.map(lambda x: x[batched]), c[batched], d[batched], checkpoint, nans[batched]
-        )
+        _run_general(unit, operands.map(lambda x: x[batched]), c[batched], d[batched], nans[batched])
 
 
-def _run_general(
-    unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint, wanted: Array | None = None
-) -> None:
+def _run_general(unit: Unit, operands: Operands, c: Array, d: Array, wanted: Array | None = None) -> None:
     # This imports Numba, which the SIMD path does without.
     from mxemu.kernels.general import run
 
-    run(unit, operands, c, d, checkpoint, np.broadcast_to(True, d.shape) if wanted is None else wanted)
+    run(unit, operands, c, d, np.broadcast_to(True, d.shape) if wanted is None else wanted)
 
 
 def _takes_simd_path(unit: Unit, work: int, path: Path) -> bool:
@@ -134,9 +132,9 @@ def _run_tiles(unit: Unit, whole: _Tile, vectorised: bool, threads: int | None) 
     shares = whole.d.size * whole.operands.a.shape[-1] // (_WORTH_A_THREAD >> (0 if vectorised else 6))
     threads = min(threads or available_cpus(), 2 * shares) or 1
 
-    def compute(tile: _Tile, checkpoint: Checkpoint) -> None:
+    def compute(tile: _Tile) -> None:
         with ieee_mode():
-            run(unit, *tile, checkpoint)
+            run(unit, *tile)
 
     run_all(compute, _tiles(whole, threads), threads)
 

@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 from mxemu.formats import FP32, INT32, Array, Format
 from mxemu.kernels.operands import Operands, spans
-from mxemu.kernels.parallel import Checkpoint
+from mxemu.tasks import stop_if_abandoned
 from mxemu.units.record import Unit, saturates
 
 
@@ -24,14 +24,14 @@ def blas_limited(threads: int | None) -> AbstractContextManager[object]:
     return _blas().limit(limits=threads) if exceeds else nullcontext()
 
 
-def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+def run(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
     """Set the words d[..., i, j]."""
     largest = _magnitude(unit.a_format) * _magnitude(unit.b_format)
     exact_run = (2 << FP32.fraction_bits) // largest // unit.step * unit.step
     total = d.view(np.int32)
     total[...] = c.view(np.int32)
     for ks in spans(operands.a.shape[-1], exact_run):
-        checkpoint()
+        stop_if_abandoned()
         room = INT32.largest - (ks.stop - ks.start) * largest
         if not saturates(unit) or max(int(total.max()), -int(total.min())) <= room:
             np.add(total, _product(unit, operands, ks), out=total, dtype=np.int32, casting="unsafe")

@@ -14,11 +14,12 @@ from mxemu.errors import InputError
 from mxemu.formats import Array, Format
 from mxemu.kernels.operands import Scales, spans
 from mxemu.ops.arrays import operand_words
-from mxemu.ops.gemm.chains import Words, add_up, scale_blocks
+from mxemu.ops.gemm.chains import Words, scale_blocks
 from mxemu.ops.gemm.epilogue import Add, Cast, Epilogue, Scale
 from mxemu.ops.gemm.fma import fma
 from mxemu.ops.gemm.job import Job
 from mxemu.ops.gemm.problem import Problem, working_format
+from mxemu.ops.gemm.sums import add_up
 from mxemu.ops.sparse import kept_indices
 from mxemu.reference.chain import dot
 from mxemu.reference.trace import Step

@@ -12,9 +12,10 @@ from mxemu.analysis.identify.space import Choice
 from mxemu.errors import InputError
 from mxemu.formats import Array
 from mxemu.kernels.operands import spans
-from mxemu.ops.gemm.chains import Multiply, Words, add_up, check_schedule, run_chains
+from mxemu.ops.gemm.chains import Multiply, Words, check_schedule, run_chains
 from mxemu.ops.gemm.job import runnable
 from mxemu.ops.gemm.problem import Problem
+from mxemu.ops.gemm.sums import add_up
 from mxemu.units.plan import Plan
 from mxemu.units.plan.blocks import Place
 from mxemu.units.plan.building import lanes_for, schedule_of, variant_at

@@ -11,8 +11,9 @@ from mxemu.analysis.identify.units import arithmetic, grouped, input_roundings, 
 from mxemu.errors import InputError
 from mxemu.formats import BF16, FP16, Array, Format
 from mxemu.ops.gemm.chains import check_schedule
-from mxemu.ops.gemm.job import regions_of, runnable
+from mxemu.ops.gemm.job import runnable
 from mxemu.ops.gemm.problem import Problem, working_format
+from mxemu.ops.gemm.regions import regions_of
 from mxemu.units.architectures import ARCHITECTURES
 from mxemu.units.plan import Plan
 from mxemu.units.plan.building import lanes_for

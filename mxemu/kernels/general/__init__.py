@@ -9,7 +9,7 @@ from mxemu.formats import Array
 from mxemu.kernels.general.chains import FACTOR, chain_tile, decode_factors, new_scratch
 from mxemu.kernels.general.table import A, B, encode, encode_nans, layouts
 from mxemu.kernels.operands import Operands, spans
-from mxemu.kernels.parallel import Checkpoint
+from mxemu.tasks import stop_if_abandoned
 from mxemu.units.record import Unit
 
 # One call decodes about this many factors and stays in the cache; with the tile's edge it also
@@ -18,8 +18,8 @@ _FACTORS_PER_CALL = 1 << 15
 _TILE_EDGE = 64
 
 
-def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint, wanted: Array) -> None:
-    """Set the words d[t, i, j] that are wanted. `checkpoint` is called often."""
+def run(unit: Unit, operands: Operands, c: Array, d: Array, wanted: Array) -> None:
+    """Set the words d[t, i, j] that are wanted."""
     count, rows, depth = operands.a.shape
     columns = d.shape[2]
     edges = min(rows, _TILE_EDGE) + min(columns, _TILE_EDGE)
@@ -31,7 +31,7 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoi
         if not chosen.any():
             continue
         for ks in spans(depth, slab):
-            checkpoint()
+            stop_if_abandoned()
             _chain(unit, operands.select(*tile, ks), totals, chosen, opens_chain=ks.start == 0)
         np.copyto(d[tile], totals, "unsafe", where=chosen)
 

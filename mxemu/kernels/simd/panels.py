@@ -50,6 +50,8 @@ class Reading(NamedTuple):
     scale_block: int
     doubles: bool
     """Whether the panel holds float64 too, because float32 cannot hold every value."""
+    exponents: bool
+    """Whether the panel holds exponents, which only an aligned sum reads."""
     measured: bool
     """Whether the panel's three float32 are wanted."""
     converts_half: bool
@@ -85,8 +87,9 @@ def decoder_source(reading: Reading, lanes: int) -> str:
         (panel + SINGLES + first * F32.size).store(value)
         if reading.doubles:
             (panel + DOUBLES + first * F64.size).store(double)
-        (panel + EXPONENTS + first * I16.size).store(exponent.to(I16))
-        (panel + TWIN_EXPONENTS + first * I32.size).store(exponent << 16 | exponent & 0xFFFF)
+        if reading.exponents:
+            (panel + EXPONENTS + first * I16.size).store(exponent.to(I16))
+            (panel + TWIN_EXPONENTS + first * I32.size).store(exponent << 16 | exponent & 0xFFFF)
         # The word of a NaN is above every number's.
         low, high = (value.like(2.0**limit).bits() for limit in OPERAND_WINDOW)
         outside.set(outside.get() | (abs(value).bits() > high) | ((abs(value).bits() < low) & ~zero))

@@ -12,13 +12,13 @@ import numpy as np
 from mxemu.formats import Array, Format
 from mxemu.kernels.native import Target, compile_function, host
 from mxemu.kernels.operands import Operands, Scales, spans
-from mxemu.kernels.parallel import Checkpoint
 from mxemu.kernels.simd.blocks import Chain, block_source
 from mxemu.kernels.simd.carriers import carrier_nan, narrowed, widened
 from mxemu.kernels.simd.copier import copier_source
 from mxemu.kernels.simd.driver import MIN_LANES, SCRATCH_BYTES, Job, Walk, driver_source
 from mxemu.kernels.simd.guard import MAX_CHUNK, Form, TooWideError, forms
 from mxemu.kernels.simd.panels import MAX_LANES, Reading, decoder_source
+from mxemu.tasks import stop_if_abandoned
 from mxemu.units.record import Unit
 
 _CHUNK = 64
@@ -99,11 +99,8 @@ class _Program:
     def _reader(self, fmt: Format, flush: str, scale_block: int) -> tuple[int, int]:
         unit, datapath = self.chain.unit, self.chain.unit.datapath
         emin = None if datapath.product_exponent == "scales" else (datapath.exponent_format or fmt).emin
-        measured = Form.CLOSE in forms(unit)
-        scales = unit.formats.scale, scale_block
-        reading = Reading(
-            fmt, emin, flush, *scales, self.chain.has_doubles, measured, self.chain.converts_half
-        )
+        parts = self.chain.has_doubles, any(x.align for x in datapath.sums), Form.CLOSE in forms(unit)
+        reading = Reading(fmt, emin, flush, unit.formats.scale, scale_block, *parts, self.chain.converts_half)
         return self._address(decoder_source(reading, self.chain.lanes)), fmt.word_dtype.itemsize
 
 
@@ -131,25 +128,26 @@ class _Scratch(threading.local):
 _scratch = cache(_Scratch)
 
 
-def run(unit: Unit, operands: Operands, c: Array, d: Array, checkpoint: Checkpoint) -> None:
+def run(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
     """Set the words d[t, i, j], with the default word for any NaN. Small products may leave out t."""
     if c.itemsize == 2:
         c = widened(c, unit.c_format)
     if d.itemsize == 2:
         singles = np.empty(d.shape, np.uint32)
-        run(unit, operands, c, singles, checkpoint)
+        run(unit, operands, c, singles)
         d[...] = narrowed(singles, unit)
         return
     depth = operands.a.shape[-1]
-    if d.size * depth <= _CALL_WORK >> 5:
-        checkpoint()
+    # A narrow product leaves most lanes idle, and takes as long as if it filled them.
+    lanes = max(d.size, math.prod(d.shape[:-2]) * MAX_LANES)
+    if lanes * depth <= _CALL_WORK:
+        stop_if_abandoned()
         _call(unit, operands, c, d, opens_chain=True)
         return
-    # A narrow product leaves most lanes idle, and takes as long as if it filled them.
-    lanes, period = max(d.size, len(d) * MAX_LANES), operands.period(unit)
+    period = operands.period(unit)
     everything = slice(None)
     for ks in spans(depth, max(_CALL_WORK // lanes // period, 1) * period):
-        checkpoint()
+        stop_if_abandoned()
         part = operands.select(everything, everything, everything, ks)
         _call(unit, part, d if ks.start else c, d, opens_chain=ks.start == 0)
 

@@ -1,7 +1,6 @@
 """`gemm`: a whole library call, with its schedule and its epilogue."""
 
 import sys
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from mxemu.formats import Array, FormatLike, FormatsLike
 from mxemu.kernels import gpu
-from mxemu.kernels.engine import multiply
 from mxemu.kernels.operands import spans
 from mxemu.ops.arrays import as_array, checked_threads, warn
 from mxemu.ops.gemm.job import Job
@@ -118,9 +116,7 @@ def solve(
     device: gpu.Device | None = None,
 ) -> Array:
     """The result of a checked problem, in the output format's dtype."""
-    job = Job.of(problem, chosen, plan, strict=strict)
-    run = partial(gpu.multiply, device=device) if device else partial(multiply, threads=threads)
-    return job.run(run).reshape(problem.shape.result)
+    return Job.of(problem, chosen, plan, strict=strict).run(threads, device).reshape(problem.shape.result)
 
 
 def solve_at(

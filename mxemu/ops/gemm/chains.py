@@ -1,15 +1,14 @@
-"""A schedule at work: each chain's k gathered and run through the kernels, and the results added up."""
+"""A schedule at work: each chain's k gathered, and run through the kernels."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mxemu.errors import InputError
 from mxemu.formats import FP32, TF32, Array, Format
-from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Operands, Scales
 from mxemu.ops.arrays import operand_words, round_to_words
 from mxemu.ops.gemm.problem import Change, Problem, working_format
@@ -19,8 +18,6 @@ from mxemu.ops.sparse import kept_indices, sparse_operands
 from mxemu.units.plan.schedule import Chain, Schedule, Tiles, chains_in
 from mxemu.units.record import Unit
 
-# Up to this many words of operands and results, a kernel call costs more than copying them does.
-_WORTH_STACKING = 1 << 18
 # From this many rows on, it pays to find runs of k that can be copied whole.
 _WORTH_RUNS = 32
 _ONE = np.ones((1, 1), np.float32)
@@ -67,18 +64,6 @@ class Words(NamedTuple):
         return Words(a, b, outer, own, kept, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
-def accumulate(unit: Unit, words: Words, schedule: Schedule, multiply: Multiply) -> Array:
-    """The accumulators [..., M, N] that the schedule gives."""
-    (m, k), n = words.a.shape[-2:], words.b.shape[-1]
-    chains = list(chains_in(schedule))
-    if math.prod(words.batch) * (m * n * len(chains) + (m + n) * k) <= _WORTH_STACKING:
-        return np.asarray(add_up(schedule, run_chains([unit], words, chains, multiply).__getitem__)[0])
-    # One chain at a time, so that memory does not grow with their number.
-    return add_up(
-        schedule, lambda chain: run_chains([unit], words, [chain], multiply)[chain][0], in_place=True
-    )
-
-
 def as_windows(words: Words, schedules: list[Schedule]) -> tuple[Words, list[Schedule]]:
     """Chains that all go round one ring of k need no gathering each: they are spans of two turns of it."""
     chains = [x for x in schedules if isinstance(x, Chain) and x.tiles]
@@ -112,21 +97,6 @@ def run_chains(
             zip(stack, np.stack(results, 1) if len(units) > 1 else results[0][:, None], strict=True)
         )
     return partials
-
-
-def add_up(schedule: Schedule, partial: Callable[[Chain], Array], *, in_place: bool = False) -> Array:
-    """The schedule's sum of every `partial(chain)`. `in_place` overwrites them."""
-
-    def value(node: Schedule) -> Array:
-        if isinstance(node, Chain):
-            return partial(node)
-        total = _through(value(node.terms[0]), node.format)
-        for term in node.terms[1:]:
-            total = _through(np.add(total, value(term), out=total if in_place else None), node.format)
-        return total
-
-    with ieee_mode(), np.errstate(all="ignore"):
-        return value(schedule)
 
 
 def check_schedule(problem: Problem, unit: Unit, schedule: Schedule) -> None:
@@ -251,8 +221,3 @@ def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
     zeros = np.ndarray(shape, row.dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
     d = multiply(unit, operands, zeros).view(result.dtype)
     return d if operands.promotion else d.astype(working_format(unit).dtype, copy=False)
-
-
-def _through(x: Array, fmt: Format | None) -> Array:
-    """x rounded to nearest-even in a narrower format, and widened again."""
-    return x if fmt is None else x.astype(fmt.dtype).astype(x.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Cast(NamedTuple):
 
 
 Step = Scale | Add | Cast
-Part = tuple[int | slice, ...]
+Part = tuple[Any, ...]
 
 
 class Epilogue(NamedTuple):
@@ -99,6 +99,22 @@ class Epilogue(NamedTuple):
         assert isinstance(self.steps[-1], Cast)
         return self.steps[-1].format
 
+    def at(self, shape: tuple[int, ...], part: Part) -> "Epilogue":
+        """The epilogue of result[part], for a result of this shape."""
+
+        def own(x: Array) -> Array:
+            return np.broadcast_to(x, shape)[part] if x.ndim else x
+
+        def cut(step: Step) -> Step:
+            match step:
+                case Scale(name, factors, from_zero):
+                    return Scale(name, tuple(map(own, factors)), from_zero)
+                case Add(name, addend, weight):
+                    return Add(name, own(addend), weight if weight is None else own(weight))
+            return step
+
+        return Epilogue(self.working, tuple(map(cut, self.steps)))
+
     def finish(self, accumulators: Array, *, in_place: bool = False) -> Array:
         """The result, from accumulators[..., M, N]. `in_place` lets it overwrite them."""
         if accumulators.size <= _CHUNK:
@@ -106,25 +122,20 @@ class Epilogue(NamedTuple):
         reusable = in_place and accumulators.dtype == self.out.dtype and accumulators.flags.carray
         result = accumulators if reusable else np.empty(accumulators.shape, self.out.dtype)
         for part in _chunks(result.shape):
-            result[part] = self.run(accumulators, self.steps, part)
+            result[part] = self.run(accumulators[part], self.at(result.shape, part).steps)
         return result
 
-    def run(self, accumulators: Array, steps: Iterable[Step], part: Part | None = None) -> Array:
-        """What some of the steps make of the accumulators, or of a part of them."""
-
-        def own(x: Array) -> Array:
-            return np.broadcast_to(x, accumulators.shape)[part] if part and x.ndim else x
-
-        y = own(accumulators)
+    def run(self, y: Array, steps: Iterable[Step]) -> Array:
+        """What some of the steps make of the accumulators."""
         with ieee_mode(), np.errstate(all="ignore"):
             for step in steps:
                 y = y.astype(self.working.dtype, copy=False)
                 match step:
                     case Scale(_, factors, from_zero):
-                        gain = np.asarray(reduce(np.multiply, map(own, reversed(factors))))
+                        gain = np.asarray(reduce(np.multiply, reversed(factors)))
                         y = fma(y, gain, np.zeros((), y.dtype)) if from_zero else y * gain
                     case Add(_, addend, weight):
-                        y = y + own(addend) if weight is None else fma(weight, own(addend), y)
+                        y = y + addend if weight is None else fma(weight, addend, y)
                     case Cast():
                         y = _cast(y, step)
         return y
@@ -153,11 +164,12 @@ def _cast(y: Array, cast: Cast) -> Array:
 def _rounded(y: Array, fmt: Format, rounding: str) -> Array:
     """y on the format's grid, toward zero ("rz") or to nearest with ties away from it."""
     ulp_exponents = np.maximum(np.frexp(y)[1] - 1, fmt.emin) - fmt.fraction_bits
-    fractions, ulps = np.modf(np.ldexp(np.abs(y), -ulp_exponents))
+    scaled = np.ldexp(np.abs(y), -ulp_exponents)
+    ulps = np.floor(scaled)
     if rounding == "rz":
         magnitudes = np.where(np.isinf(y), ulps, np.minimum(np.ldexp(ulps, ulp_exponents), fmt.largest))
     else:
-        magnitudes = np.ldexp(ulps + (fractions >= 0.5), ulp_exponents)
+        magnitudes = np.ldexp(ulps + (scaled - ulps >= 0.5), ulp_exponents)
     return np.asarray(np.copysign(magnitudes, y))
 
 
