@@ -7,7 +7,6 @@ from mxemu.formats import FP16, FP64, Format, Specials
 from mxemu.kernels.simd.floats import ABSENT, exponent_of, power_of_two, with_sign_of
 from mxemu.kernels.simd.guard import MAX_CHUNK, OPERAND_WINDOW
 from mxemu.kernels.simd.ir import (
-    BOOL,
     F16,
     F32,
     F64,
@@ -61,7 +60,9 @@ def decoder_source(reading: Reading, lanes: int) -> str:
     """A function (words, scales, depth, panel) that fills a panel. Both inputs are laid out as it is."""
     function, fmt = Function(4), reading.format
     words, scales, depth, panel = function.arguments
-    outside, sizes = Variable(function.constant(0, BOOL, lanes)), _Sizes(function, lanes)
+    # Magnitudes order as their words do, and the word of a NaN is above every number's.
+    low, high = (function.constant(2.0**limit, F32, lanes).bits() for limit in OPERAND_WINDOW)
+    least, greatest, sizes = Variable(low), Variable(low), _Sizes(function, lanes)
     for k in function.range(depth):
         first = k * lanes
         address, by_host = words + first * fmt.word_dtype.itemsize, fmt is FP16 and reading.converts_half
@@ -90,12 +91,12 @@ def decoder_source(reading: Reading, lanes: int) -> str:
         if reading.exponents:
             (panel + EXPONENTS + first * I16.size).store(exponent.to(I16))
             (panel + TWIN_EXPONENTS + first * I32.size).store(exponent << 16 | exponent & 0xFFFF)
-        # The word of a NaN is above every number's.
-        low, high = (value.like(2.0**limit).bits() for limit in OPERAND_WINDOW)
-        outside.set(outside.get() | (abs(value).bits() > high) | ((abs(value).bits() < low) & ~zero))
+        greatest.set(maximum(greatest.get(), abs(value).bits()))
+        if scale_format or fmt.emin - fmt.fraction_bits < OPERAND_WINDOW[0]:
+            least.set(minimum(least.get(), where(zero, low, abs(value).bits())))
         if reading.measured:
             sizes.add(abs(value), where(zero, 0 - ABSENT, last_place))
-    (panel + OUTSIDE).store(outside.get().any().to(I64, signed=False))
+    (panel + OUTSIDE).store(((least.get() < low) | (greatest.get() > high)).any().to(I64, signed=False))
     if reading.measured:
         sizes.store(panel)
     return function.source()

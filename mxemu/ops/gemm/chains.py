@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mxemu.errors import InputError
 from mxemu.formats import FP32, TF32, Array, Format
@@ -20,7 +21,6 @@ from mxemu.units.record import Unit
 
 # From this many rows on, it pays to find runs of k that can be copied whole.
 _WORTH_RUNS = 32
-_ONE = np.ones((1, 1), np.float32)
 
 
 class Multiply(Protocol):
@@ -153,7 +153,8 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
     if words.scales:
         promotion = gathered(words.scales, every or depth + -depth % instruction_k or instruction_k)
     elif every:
-        promotion = Scales(*full(_ONE[None], _ONE[None], -(-depth // every)), every)
+        pieces = -(-depth // every)
+        promotion = Scales(*(_filled((*lead, *x), 1, np.float32) for x in ((m, pieces), (pieces, n))), every)
     own = words.unit_scales and gathered(words.unit_scales, words.unit_scales.block)
 
     if len(chains) == len(chains[0].tiles) == 1 and (span := chains[0].tiles[0].span):
@@ -216,8 +217,11 @@ def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
     """The products from +0, in the working format; in fp32 if they are promoted."""
     shape = (*operands.a.shape[:-1], operands.b.shape[-1])
     start, result = (FP32, FP32) if operands.promotion else (unit.c_format, unit.d_format)
-    # The kernel copies a whole row of zeros faster than it repeats one.
-    row = np.zeros(shape[-1], start.word_dtype)
-    zeros = np.ndarray(shape, row.dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
-    d = multiply(unit, operands, zeros).view(result.dtype)
+    d = multiply(unit, operands, _filled(shape, 0, start.word_dtype)).view(result.dtype)
     return d if operands.promotion else d.astype(working_format(unit).dtype, copy=False)
+
+
+def _filled(shape: Dimensions, value: int, dtype: DTypeLike) -> Array:
+    """One row, repeated by its strides. The kernel copies a whole row faster than it repeats a word."""
+    row = np.full(shape[-1], value, dtype)
+    return np.ndarray(shape, dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
