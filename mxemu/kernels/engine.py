@@ -53,16 +53,14 @@ class _Tile(NamedTuple):
 def multiply(
     unit: Unit, operands: Operands, c: Array, *, threads: int | None = None, path: Path = "auto"
 ) -> Array:
-    """The words of a @ b + c, from words that `ops` has checked. c[..., M, N] may be a broadcast view.
-
-    With promotion, c and the result are fp32 whatever the unit's accumulator.
-    """
-    depth, result = operands.a.shape[-1], FP32 if operands.promotion else unit.d_format
+    """The words of a @ b + c, from words that `ops` has checked. c[..., M, N] may be a broadcast view."""
+    depth, result = operands.a.shape[-1], FP32 if operands.has_totals else unit.d_format
     if depth == 0 or c.size == 0:
-        return c.copy() if operands.promotion or unit.c_format is result else widened(c, unit.c_format)
+        return c.copy() if operands.has_totals or unit.c_format is result else widened(c, unit.c_format)
 
     d = np.empty(c.shape, result.word_dtype)
     work = d.size * depth
+    path = path if operands.route is None else "simd"
     vectorised = not unit.d_format.is_integer and _takes_simd_path(unit, work, path)
     if operands.promotion and not vectorised:
         return _promoted(unit, operands, c, threads, path)
@@ -99,7 +97,7 @@ def _promoted(unit: Unit, operands: Operands, c: Array, threads: int | None, pat
 def _run_simd(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
     simd.run(unit, operands, c, d)
     # The SIMD path knows where a result is NaN, but not its payload.
-    if unit.datapath.nans and not operands.promotion and (nans := unit.d_format.is_nan(d)).any():
+    if unit.datapath.nans and not operands.has_totals and (nans := unit.d_format.is_nan(d)).any():
         batched = (None,) * (3 - d.ndim)
         _run_general(unit, operands.map(lambda x: x[batched]), c[batched], d[batched], nans[batched])
 

@@ -42,6 +42,13 @@ class Operands(NamedTuple):
     kept: Array | None = None
     """For a sparse unit, uint8 [..., M, K/2]: the k of each stored entry, modulo 8 or any multiple of 8. Then
     a holds the stored entries [..., M, K/2], K is a multiple of 8, and blocks count stored entries."""
+    route: Array | None = None
+    """For the SIMD path alone: steps, as in `simd/routes.py`, in place of one chain over ascending k."""
+
+    @property
+    def has_totals(self) -> bool:
+        """Whether c and the result are fp32 totals, whatever the unit's accumulator."""
+        return self.promotion is not None or self.route is not None
 
     def select(self, batch: slice | EllipsisType, rows: slice, columns: slice, ks: slice) -> "Operands":
         """A tile of operands with one batch axis. `ks` starts at a multiple of `period`."""
@@ -51,10 +58,13 @@ class Operands(NamedTuple):
             self.scales and self.scales.select(batch, rows, columns, ks),
             self.promotion and self.promotion.select(batch, rows, columns, ks),
             None if self.kept is None else self.kept[batch, rows, ks],
+            self.route,
         )
 
     def period(self, unit: Unit) -> int:
         """A chain can be cut at any multiple of this k."""
+        if self.route is not None:
+            return int(self.a.shape[-1])
         blocks = (scales.block for scales in (self.scales, self.promotion) if scales)
         return math.lcm(unit.products_in(unit.shape.k), *blocks)
 
@@ -65,7 +75,7 @@ class Operands(NamedTuple):
             return scales and Scales(change(scales.a), change(scales.b), scales.block)
 
         dense = change(self.a), change(self.b), changed(self.scales), changed(self.promotion)
-        return Operands(*dense, None if self.kept is None else change(self.kept))
+        return Operands(*dense, None if self.kept is None else change(self.kept), self.route)
 
     def arrays(self) -> list[Array]:
         scales = (x for scales in (self.scales, self.promotion) if scales for x in scales[:2])

@@ -7,13 +7,15 @@ from typing import Generic, NamedTuple, TypeVar
 from mxemu.kernels.simd.guard import MAX_CHUNK
 from mxemu.kernels.simd.ir import F32, F64, I8, I16, I64, INTEGERS, Function, Type, Value, intrinsic, where
 from mxemu.kernels.simd.panels import KEPT, MAX_LANES, PANEL_BYTES
+from mxemu.kernels.simd.routes import ADD, CLEAR, LEVELS
 
 # A tile's accumulators and its panels of a stay in the second-level cache.
 TILE_ROWS, TILE_COLUMNS = 256, 512
 MIN_LANES = 16
 
-_TILE_BYTES = TILE_ROWS * TILE_COLUMNS * F64.size
-_WORDS = _TILE_BYTES
+# A tile's accumulators in float32. In float64 they take two levels, and there are no others.
+_LEVEL_BYTES = TILE_ROWS * TILE_COLUMNS * F32.size
+_WORDS = LEVELS * _LEVEL_BYTES
 _SCALE_WORDS = _WORDS + MAX_CHUNK * MAX_LANES * F64.size
 _PANELS = _SCALE_WORDS + MAX_CHUNK * MAX_LANES
 SCRATCH_BYTES = _PANELS + (1 + TILE_ROWS // MIN_LANES) * PANEL_BYTES
@@ -55,6 +57,8 @@ class Job(NamedTuple, Generic[Number]):
     depth: Number
     piece: Number
     """The promotion interval."""
+    route: Number
+    steps: Number
     c: View[Number]
     d: View[Number]
     kept: View[Number]
@@ -70,6 +74,7 @@ class Walk(NamedTuple):
     paired: bool
     scale_block: int
     promoted: bool
+    routed: bool
     gathers: bool
     """Whether b has two k for each of a's, and `kept` chooses."""
 
@@ -112,13 +117,13 @@ class _TileCode(NamedTuple):
         job, totals = self.job, self.scratch
         self._load(totals)
         if self.walk.promoted:
-            # Promoted totals are float32, which leaves the second half of the tile's room to the pieces.
-            pieces = totals + _TILE_BYTES // 2
+            pieces = totals + _LEVEL_BYTES
             for start, depth in self._function.spans(job.depth, job.piece):
-                for panel, _ in self._column_panels():
-                    self._block(pieces, panel).clear(self.rows * self._row_bytes)
+                pieces.clear(self._tile_bytes)
                 self._chain(pieces, start, depth)
                 self._promote(totals, pieces, start // job.piece)
+        elif self.walk.routed:
+            self._follow_route()
         else:
             self._chain(totals, self._function.constant(0), job.depth)
         self._store(totals)
@@ -130,6 +135,10 @@ class _TileCode(NamedTuple):
     @property
     def _row_bytes(self) -> int:
         return self.walk.lanes * self.walk.carrier.size
+
+    @property
+    def _tile_bytes(self) -> Value:
+        return _ceiling(self.columns, self.walk.lanes) * self.rows * self._row_bytes
 
     def _column_panels(self) -> Iterator[tuple[Value, Value]]:
         return self._function.spans(self.columns, self.walk.lanes)
@@ -175,6 +184,20 @@ class _TileCode(NamedTuple):
             target = self._at(d, self.row, self.column + column)
             source = self._block(totals, column), size * self.walk.lanes, size
             self.job.copier.call(target, d.outer, d.lane, *source, self.rows, lanes, size)
+
+    def _follow_route(self) -> None:
+        function, lanes = self._function, self.walk.lanes
+        for step in function.range(self.job.steps):
+            level, k, depth = ((self.job.route + (step * 3 + i) * I64.size).load(I64) for i in range(3))
+            sums = self.scratch + level * _LEVEL_BYTES
+            with function.when(depth > 0):
+                self._chain(sums, k, depth)
+            with function.when(depth.equals(CLEAR)):
+                sums.clear(self._tile_bytes)
+            with function.when(depth.equals(ADD)):
+                for offset in function.range(self._tile_bytes, self._row_bytes):
+                    total = sums + offset - _LEVEL_BYTES
+                    total.store(total.load(F32, lanes) + (sums + offset).load(F32, lanes))
 
     def _chain(self, accumulators: Value, start: Value, depth: Value) -> None:
         job, walk, function = self.job, self.walk, self._function

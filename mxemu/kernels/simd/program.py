@@ -77,10 +77,10 @@ def _compiled(source: str) -> Any:
 
 
 class _Program:
-    def __init__(self, unit: Unit, paired: bool, promoted: bool) -> None:
+    def __init__(self, unit: Unit, paired: bool, promoted: bool, routed: bool) -> None:
         self._functions: list[Any] = []
         self.chain = chain = chain_of(unit, host(), paired)
-        walk = Walk(chain.carrier, chain.lanes, paired, _scale_block(unit), promoted, chain.gathers)
+        walk = Walk(chain.carrier, chain.lanes, paired, _scale_block(unit), promoted, routed, chain.gathers)
         self.driver = _compiled(_driver_source(walk))
         self.constants = (
             self._address(_block_source(chain)),
@@ -154,9 +154,9 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
 
 def _call(unit: Unit, operands: Operands, c: Array, d: Array, *, opens_chain: bool) -> None:
     batch, rows, columns = (1, *d.shape)[-3:]
-    promotion = operands.promotion
+    promotion, route = operands.promotion, operands.route
     paired = rows == columns == 1 and batch > 1
-    program = _program(unit, paired, bool(promotion))
+    program = _program(unit, paired, bool(promotion), route is not None)
 
     # Each array's axes in the order of a view's strides. None stands for a stride of 0.
     along_a, along_b, along_d = (_A, _B, _B)
@@ -172,10 +172,13 @@ def _call(unit: Unit, operands: Operands, c: Array, d: Array, *, opens_chain: bo
         # A block treats a and b alike, so the lanes can run along the longer side.
         a, b, rows, columns, along_d = b, a, columns, rows, _A
 
-    sizes = opens_chain, batch, rows, columns, operands.a.shape[-1], promotion.block if promotion else 0
+    # A route begins at +0, and may pass k = 0 at any time.
+    sizes = opens_chain and route is None, batch, rows, columns, operands.a.shape[-1]
+    piece = promotion.block if promotion else 0
+    steps = (0, 0) if route is None else (route.ctypes.data, len(route))
     copier, _ = _copier(operands.a.size + operands.b.size > _LARGE_OPERANDS)
-    job = _pack_job(copier, *program.constants, *sizes, *_view(c, along_d), *_view(d, along_d), *kept, *a, *b)
-    program.driver(job, _scratch().address)
+    views = *_view(c, along_d), *_view(d, along_d), *kept, *a, *b
+    program.driver(_pack_job(copier, *program.constants, *sizes, piece, *steps, *views), _scratch().address)
 
 
 _Axes = tuple[int, int, int]

@@ -6,21 +6,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from mxemu.errors import InputError
 from mxemu.formats import FP32, TF32, Array, Format
 from mxemu.kernels.operands import Operands, Scales
+from mxemu.kernels.simd.program import has_simd_path
+from mxemu.kernels.simd.routes import routes_of
 from mxemu.ops.arrays import operand_words, round_to_words
 from mxemu.ops.gemm.problem import Change, Problem, working_format
 from mxemu.ops.scales import scale_words
 from mxemu.ops.shapes import Dimensions, broadcast
 from mxemu.ops.sparse import kept_indices, sparse_operands
-from mxemu.units.plan.schedule import Chain, Schedule, Tiles, chains_in
+from mxemu.units.plan.schedule import Chain, Schedule, chains_in
 from mxemu.units.record import Unit
 
 # From this many rows on, it pays to find runs of k that can be copied whole.
 _WORTH_RUNS = 32
+# Ctrl-C has to wait for a tile's whole route, and the sums of a longer K cost little.
+_LONGEST_ROUTE = 1 << 14
+_ONE = np.ones((1, 1), np.float32)
 
 
 class Multiply(Protocol):
@@ -64,18 +68,21 @@ class Words(NamedTuple):
         return Words(a, b, outer, own, kept, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
-def as_windows(words: Words, schedules: list[Schedule]) -> tuple[Words, list[Schedule]]:
-    """Chains that all go round one ring of k need no gathering each: they are spans of two turns of it."""
-    chains = [x for x in schedules if isinstance(x, Chain) and x.tiles]
-    if len(chains) < max(len(schedules), 3) or words.scales or words.unit_scales or words.kept is not None:
-        return words, schedules
-    ring, windows = np.tile(chains[0].ks, 2), list[Schedule]()
-    for chain in chains:
-        start = int(np.argmax(ring == (ks := chain.ks)[0]))
-        if not np.array_equal(ring[start : start + ks.size], ks):
-            return words, schedules
-        windows.append(chain._replace(tiles=(Tiles(range(start, start + 1), ks.size, start + ks.size),)))
-    return words._replace(a=taken(words.a, ring[None], -1)[0], b=taken(words.b, ring[None], -2)[0]), windows
+def routed(unit: Unit, words: Words, schedules: list[Schedule]) -> tuple[Words, dict[Schedule, Array]]:
+    """The words in the order that the schedules' routes need, and those, if the SIMD path can follow them."""
+    is_plain = not (words.scales or words.unit_scales or unit.sparsity) and working_format(unit) is FP32
+    if not is_plain or words.a.shape[-1] > _LONGEST_ROUTE or not has_simd_path(unit):
+        return words, {}
+    order, routes = routes_of(tuple(dict.fromkeys(schedules)), unit.shape.k)
+    if order is not None:
+        words = words._replace(a=taken(words.a, order[None], -1)[0], b=taken(words.b, order[None], -2)[0])
+    return words, routes
+
+
+def run_route(unit: Unit, words: Words, route: Array, multiply: Multiply) -> Array:
+    """The fp32 totals [..., M, N]."""
+    a, b = (broadcast(x[None], (1, *words.batch, *x.shape[-2:]), "an operand") for x in (words.a, words.b))
+    return np.asarray(_run(unit, Operands(a, b, route=route), multiply)[0])
 
 
 def run_chains(
@@ -153,8 +160,7 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
     if words.scales:
         promotion = gathered(words.scales, every or depth + -depth % instruction_k or instruction_k)
     elif every:
-        pieces = -(-depth // every)
-        promotion = Scales(*(_filled((*lead, *x), 1, np.float32) for x in ((m, pieces), (pieces, n))), every)
+        promotion = Scales(*full(_ONE[None], _ONE[None], -(-depth // every)), every)
     own = words.unit_scales and gathered(words.unit_scales, words.unit_scales.block)
 
     if len(chains) == len(chains[0].tiles) == 1 and (span := chains[0].tiles[0].span):
@@ -216,12 +222,9 @@ def _common_run(indices: Array, size: int) -> int:
 def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
     """The products from +0, in the working format; in fp32 if they are promoted."""
     shape = (*operands.a.shape[:-1], operands.b.shape[-1])
-    start, result = (FP32, FP32) if operands.promotion else (unit.c_format, unit.d_format)
-    d = multiply(unit, operands, _filled(shape, 0, start.word_dtype)).view(result.dtype)
-    return d if operands.promotion else d.astype(working_format(unit).dtype, copy=False)
-
-
-def _filled(shape: Dimensions, value: int, dtype: DTypeLike) -> Array:
-    """One row, repeated by its strides. The kernel copies a whole row faster than it repeats a word."""
-    row = np.full(shape[-1], value, dtype)
-    return np.ndarray(shape, dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
+    start, result = (FP32, FP32) if operands.has_totals else (unit.c_format, unit.d_format)
+    # The kernel copies a whole row of zeros faster than it repeats one.
+    row = np.zeros(shape[-1], start.word_dtype)
+    zeros = np.ndarray(shape, row.dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
+    d = multiply(unit, operands, zeros).view(result.dtype)
+    return d if operands.has_totals else d.astype(working_format(unit).dtype, copy=False)

@@ -10,7 +10,7 @@ from mxemu.errors import InputError
 from mxemu.formats import FP64, Array
 from mxemu.kernels import engine, gpu
 from mxemu.kernels.parallel import run_all
-from mxemu.ops.gemm.chains import Multiply, Words, as_windows, check_schedule
+from mxemu.ops.gemm.chains import Multiply, Words, check_schedule, routed, run_route
 from mxemu.ops.gemm.epilogue import Epilogue
 from mxemu.ops.gemm.problem import Problem
 from mxemu.ops.gemm.regions import Region, in_blocks, regions_of
@@ -19,11 +19,11 @@ from mxemu.ops.shapes import refuse_oversized
 from mxemu.tasks import available_cpus
 from mxemu.units.plan import Plan
 from mxemu.units.plan.building import unit_for
-from mxemu.units.plan.schedule import Chain, Sum
+from mxemu.units.plan.schedule import Chain, Schedule, Sum
 from mxemu.units.record import Unit
 
-# Multiply-adds, below which threads cost more than they save.
-_WORTH_THREADS = 1 << 23
+# Multiply-adds, below which threads and routes cost more than they save.
+_LARGE_WORK = 1 << 23
 
 
 class Job(NamedTuple):
@@ -50,27 +50,34 @@ class Job(NamedTuple):
     def run(self, threads: int | None = None, device: gpu.Device | None = None) -> Array:
         """The result [..., M, N], in the output format's dtype.
 
-        A schedule makes many short calls, so each thread takes a block of outputs through all of them and
+        A large schedule makes many calls, so each thread takes a block of outputs through all of them and
         the epilogue. The kernel gets the threads that are left over.
         """
-        unit, words, regions, epilogue = self
+        unit, words, blocks, epilogue = self
         (m, k), n = words.a.shape[-2:], words.b.shape[-1]
         shape, threads, workers = (*words.batch, m, n), threads or available_cpus(), 1
-        words, schedules = as_windows(words, [region.schedule for region in regions])
-        blocks = [region._replace(schedule=own) for region, own in zip(regions, schedules, strict=True)]
+        routes: dict[Schedule, Array] = {}
         # The GPU, and the BLAS behind integer units, share out their work themselves.
-        wants_threads = not device and not unit.d_format.is_integer and math.prod(shape) * k >= _WORTH_THREADS
-        if wants_threads and (len(blocks) > 1 or isinstance(schedules[0], Sum)):
-            blocks = in_blocks(blocks, m, n, threads)
-            workers = min(threads, len(blocks))
+        is_large = not device and not unit.d_format.is_integer and math.prod(shape) * k >= _LARGE_WORK
+        if is_large and (len(blocks) > 1 or isinstance(blocks[0].schedule, Sum)):
+            words, routes = routed(unit, words, [block.schedule for block in blocks])
+            if len(blocks) > 1 or not routes:
+                blocks = in_blocks(blocks, m, n, threads)
+                workers = min(threads, len(blocks))
         on_cpu: Multiply = partial(engine.multiply, threads=threads // workers)
         multiply = partial(gpu.multiply, device=device) if device else on_cpu
+
+        def totals(words: Words, schedule: Schedule) -> Array:
+            if routes:
+                return run_route(unit, words, routes[schedule], multiply)
+            return accumulate(unit, words, schedule, multiply)
+
         if len(blocks) == 1:
-            return epilogue.finish(accumulate(unit, words, blocks[0].schedule, multiply), in_place=True)
+            return epilogue.finish(totals(words, blocks[0].schedule), in_place=True)
         result = np.empty(shape, epilogue.out.dtype)
 
         def compute(block: Region) -> None:
-            part = accumulate(unit, words.select(block.of_rows, block.of_columns), block.schedule, multiply)
+            part = totals(words.select(block.of_rows, block.of_columns), block.schedule)
             block.store(epilogue.at(shape, block.selector).finish(part, in_place=True), result)
 
         run_all(compute, blocks, workers)

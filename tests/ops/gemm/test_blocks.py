@@ -1,4 +1,4 @@
-"""A large product runs in blocks, on threads, with its chains joined. A small one is the judge of it."""
+"""A large product runs in blocks, on threads, and along routes. A small one is the judge of it."""
 
 import signal
 import threading
@@ -8,6 +8,7 @@ import pytest
 
 import mxemu
 from mxemu import Plan, Stagger, StreamK, gemm
+from mxemu.kernels.simd.routes import routes_of
 from mxemu.ops.gemm import job, regions, sums
 from mxemu.testing import assert_bitwise
 from tests.ops.gemm.data import factors, operands, scaled_operands, sparse_operands
@@ -26,14 +27,14 @@ def as_if_large(monkeypatch):
     def large_gemm(*arguments, **keywords):
         with monkeypatch.context() as patch:
             patch.setattr(sums, "_WORTH_STACKING", 0)
-            patch.setattr(job, "_WORTH_THREADS", 1)
+            patch.setattr(job, "_LARGE_WORK", 1)
             return gemm(*arguments, threads=3, **keywords)
 
     return large_gemm
 
 
 @pytest.mark.parametrize("unit", UNITS, ids=str)
-def test_joined_chains_equal_the_slow_model(as_if_large, unit):
+def test_routes_equal_the_slow_model(as_if_large, unit):
     random = np.random.default_rng(UNITS.index(unit))
     for seed, k in enumerate([64, 256, 288, *random.integers(66, 400, 3)]):
         a, b = operands(unit.a_format, 2, k, 2, seed)
@@ -48,6 +49,38 @@ def test_library_plans_keep_their_bits(as_if_large, arch, fmt, instruction, lane
         a, b = operands(unit.a_format, 3, random.choice([256, 512, 300]), 4, seed)
         plan = library_plan(random, lanes)
         assert_bitwise(as_if_large(a, b, None, unit, plan=plan), gemm(a, b, None, unit, plan=plan))
+
+
+@pytest.mark.parametrize(
+    ("plan", "has_route", "is_reordered"),
+    [
+        (Plan(splits=8, assign="interleaved", merge="pairwise", promote_every=64), True, False),
+        (Plan(splits=2, rotate=64), True, False),
+        (Plan(splits=2, slices=2, lane_width=8), True, True),
+        (Plan(splits=2, running_sum="bf16"), False, False),
+        (Plan(splits=2, remainder="padded"), False, False),
+        (Plan(splits=16, merge="butterfly"), False, False),
+    ],
+    ids=str,
+)
+def test_which_schedules_have_a_route(as_if_large, plan, has_route, is_reordered):
+    unit, (a, b) = mxemu.unit("mi300x", "bf16"), operands("bf16", 3, 1000, 2)
+    order, routes = routes_of((plan.schedule(unit, 1000),), unit.shape.k)
+    assert (bool(routes), order is not None) == (has_route, is_reordered)
+    assert_bitwise(as_if_large(a, b, None, unit, plan=plan), gemm(a, b, None, unit, plan=plan))
+
+
+def test_an_fp32_total_that_reaches_k_0_is_not_read_as_an_fp16_c(as_if_large):
+    unit, plan = mxemu.unit("v100", "fp16", acc=("fp16", "fp32")), Plan(splits=2, rotate=64)
+    a, b = (x * np.float16(2**-12) for x in operands("fp16", 4, 256, 4))
+    assert_bitwise(as_if_large(a, b, None, unit, plan=plan), slow_gemm(a, b, unit, plan))
+
+
+@pytest.mark.parametrize(("a_shape", "b_shape"), [((9, 1, 256), (9, 256, 1)), ((2, 1, 70, 256), (3, 256, 2))])
+def test_dot_products_and_narrow_batches_follow_a_route(as_if_large, a_shape, b_shape):
+    a, b = (mxemu.cast(factors(*shape) - 1.5, "fp16") for shape in (a_shape, b_shape))
+    plan = Plan(splits=2, assign="interleaved")
+    assert_bitwise(as_if_large(a, b, "fp16", "a100", plan=plan), gemm(a, b, "fp16", "a100", plan=plan))
 
 
 @pytest.mark.parametrize("plan", PLANS, ids=str)
@@ -74,16 +107,18 @@ def test_specials_scales_and_sparsity_keep_their_bits(as_if_large, plan):
     "plan",
     [
         Plan(splits=2, tile=32),
+        Plan(splits=2, tile=32, partials="bf16"),
         Plan(tile=32, stagger=Stagger(axis="columns", block=50, step=32, count=2)),
         Plan(tile=32, stream_k=StreamK(workgroups=11, rows=100, columns=100)),
     ],
     ids=str,
 )
-def test_each_block_gets_its_own_part_of_the_epilogue(plan, threads):
+def test_each_block_gets_its_own_part_of_the_epilogue(monkeypatch, plan, threads):
     a, b = operands("bf16", 2 * 330, 96, 450)
     a, c, bias, scale = a.reshape(2, 330, 96), factors(2, 330, 450), factors(450), factors(330, 1)
     result = gemm(a, b, "bf16", "h100", plan=plan, c=c, bias=bias, scale_a=scale, threads=threads)
-    assert_bitwise(result, gemm(a, b, "bf16", "h100", plan=plan, threads=1) * scale + c + bias)
+    monkeypatch.setattr(job, "_LARGE_WORK", 1 << 60)
+    assert_bitwise(result, gemm(a, b, "bf16", "h100", plan=plan) * scale + c + bias)
 
 
 @pytest.mark.parametrize(("m", "n"), [(1024, 1024), (1, 10**6), (3000, 77), (5000, 3000)])
