@@ -54,9 +54,10 @@ def multiply(
     unit: Unit, operands: Operands, c: Array, *, threads: int | None = None, path: Path = "auto"
 ) -> Array:
     """The words of a @ b + c, from words that `ops` has checked. c[..., M, N] may be a broadcast view."""
-    depth, result = operands.a.shape[-1], FP32 if operands.has_totals else unit.d_format
+    depth, totals = operands.a.shape[-1], operands.totals_format(unit)
+    result = totals or unit.d_format
     if depth == 0 or c.size == 0:
-        return c.copy() if operands.has_totals or unit.c_format is result else widened(c, unit.c_format)
+        return c.copy() if totals or unit.c_format is result else widened(c, unit.c_format)
 
     d = np.empty(c.shape, result.word_dtype)
     work = d.size * depth
@@ -97,7 +98,7 @@ def _promoted(unit: Unit, operands: Operands, c: Array, threads: int | None, pat
 def _run_simd(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
     simd.run(unit, operands, c, d)
     # The SIMD path knows where a result is NaN, but not its payload.
-    if unit.datapath.nans and not operands.has_totals and (nans := unit.d_format.is_nan(d)).any():
+    if unit.datapath.nans and not operands.totals_format(unit) and (nans := unit.d_format.is_nan(d)).any():
         batched = (None,) * (3 - d.ndim)
         _run_general(unit, operands.map(lambda x: x[batched]), c[batched], d[batched], nans[batched])
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mxemu.formats import FP32, Array
+from mxemu.formats import FP32, FP64, Array, Format
 from mxemu.units.record import Unit
 
 
@@ -45,10 +45,11 @@ class Operands(NamedTuple):
     route: Array | None = None
     """For the SIMD path alone: steps, as in `simd/routes.py`, in place of one chain over ascending k."""
 
-    @property
-    def has_totals(self) -> bool:
-        """Whether c and the result are fp32 totals, whatever the unit's accumulator."""
-        return self.promotion is not None or self.route is not None
+    def totals_format(self, unit: Unit) -> Format | None:
+        """The format of c and the result if they are totals outside the unit, whatever its accumulator."""
+        if self.promotion is None and self.route is None:
+            return None
+        return FP64 if unit.d_format is FP64 else FP32
 
     def select(self, batch: slice | EllipsisType, rows: slice, columns: slice, ks: slice) -> "Operands":
         """A tile of operands with one batch axis. `ks` starts at a multiple of `period`."""

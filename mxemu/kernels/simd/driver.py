@@ -7,15 +7,13 @@ from typing import Generic, NamedTuple, TypeVar
 from mxemu.kernels.simd.guard import MAX_CHUNK
 from mxemu.kernels.simd.ir import F32, F64, I8, I16, I64, INTEGERS, Function, Type, Value, intrinsic, where
 from mxemu.kernels.simd.panels import KEPT, MAX_LANES, PANEL_BYTES
-from mxemu.kernels.simd.routes import ADD, CLEAR, LEVELS
+from mxemu.kernels.simd.routes import ADD, CLEAR, ROOM_PER_OUTPUT
 
 # A tile's accumulators and its panels of a stay in the second-level cache.
 TILE_ROWS, TILE_COLUMNS = 256, 512
 MIN_LANES = 16
 
-# A tile's accumulators in float32. In float64 they take two levels, and there are no others.
-_LEVEL_BYTES = TILE_ROWS * TILE_COLUMNS * F32.size
-_WORDS = LEVELS * _LEVEL_BYTES
+_WORDS = TILE_ROWS * TILE_COLUMNS * ROOM_PER_OUTPUT
 _SCALE_WORDS = _WORDS + MAX_CHUNK * MAX_LANES * F64.size
 _PANELS = _SCALE_WORDS + MAX_CHUNK * MAX_LANES
 SCRATCH_BYTES = _PANELS + (1 + TILE_ROWS // MIN_LANES) * PANEL_BYTES
@@ -117,7 +115,7 @@ class _TileCode(NamedTuple):
         job, totals = self.job, self.scratch
         self._load(totals)
         if self.walk.promoted:
-            pieces = totals + _LEVEL_BYTES
+            pieces = totals + self._level_bytes
             for start, depth in self._function.spans(job.depth, job.piece):
                 pieces.clear(self._tile_bytes)
                 self._chain(pieces, start, depth)
@@ -135,6 +133,10 @@ class _TileCode(NamedTuple):
     @property
     def _row_bytes(self) -> int:
         return self.walk.lanes * self.walk.carrier.size
+
+    @property
+    def _level_bytes(self) -> int:
+        return TILE_ROWS * TILE_COLUMNS * self.walk.carrier.size
 
     @property
     def _tile_bytes(self) -> Value:
@@ -186,18 +188,18 @@ class _TileCode(NamedTuple):
             self.job.copier.call(target, d.outer, d.lane, *source, self.rows, lanes, size)
 
     def _follow_route(self) -> None:
-        function, lanes = self._function, self.walk.lanes
+        function, carrier, lanes = self._function, self.walk.carrier, self.walk.lanes
         for step in function.range(self.job.steps):
             level, k, depth = ((self.job.route + (step * 3 + i) * I64.size).load(I64) for i in range(3))
-            sums = self.scratch + level * _LEVEL_BYTES
+            sums = self.scratch + level * self._level_bytes
             with function.when(depth > 0):
                 self._chain(sums, k, depth)
             with function.when(depth.equals(CLEAR)):
                 sums.clear(self._tile_bytes)
             with function.when(depth.equals(ADD)):
                 for offset in function.range(self._tile_bytes, self._row_bytes):
-                    total = sums + offset - _LEVEL_BYTES
-                    total.store(total.load(F32, lanes) + (sums + offset).load(F32, lanes))
+                    total = sums + offset - self._level_bytes
+                    total.store(total.load(carrier, lanes) + (sums + offset).load(carrier, lanes))
 
     def _chain(self, accumulators: Value, start: Value, depth: Value) -> None:
         job, walk, function = self.job, self.walk, self._function

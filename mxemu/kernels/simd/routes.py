@@ -5,6 +5,7 @@ of ADD and CLEAR. So nothing is gathered, and no partial result is ever stored.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from math import lcm
 
@@ -13,8 +14,9 @@ import numpy as np
 from mxemu.formats import Array
 from mxemu.units.plan.schedule import Chain, Schedule, Sum, chains_in
 
-LEVELS = 4
-# In place of a depth: add a level to the one below it in fp32; set it to +0.
+ROOM_PER_OUTPUT = 16
+"""Bytes for all levels: four of float32, or two of float64."""
+# In place of a depth: add a level to the one below it; set it to +0.
 ADD, CLEAR = 0, -1
 
 # A block is inspected once a run, which costs more than gathering if the runs are shorter.
@@ -22,27 +24,29 @@ _SHORTEST_RUN = 64
 
 
 class _NoRouteError(Exception):
-    """The schedule rounds its sums, nests them too deeply, or has zeros or a jump within an instruction."""
+    """The schedule rounds its sums, or has zeros or a jump within an instruction."""
 
 
 @lru_cache(maxsize=32)
-def routes_of(schedules: tuple[Schedule, ...], step: int) -> tuple[Array | None, dict[Schedule, Array]]:
+def routes_of(
+    schedules: tuple[Schedule, ...], step: int, levels: int
+) -> tuple[Array | None, dict[Schedule, Array]]:
     """The order that k must first be put in, if any, and each schedule's route; or no routes."""
     ks = np.concatenate([chain.ks for chain in chains_in(schedules[0])])
     if ks.min() < 0:
         return None, {}
     # In the first schedule's own order, it and its rotations are long runs.
     for order, places, run in ((None, np.sort(ks), lcm(step, _SHORTEST_RUN)), (ks, np.argsort(ks), step)):
-        try:
-            return order, {each: np.array([*_steps(each, places, run, 0)], np.int64) for each in schedules}
-        except _NoRouteError:
-            continue
+        with suppress(_NoRouteError):
+            routes = {each: np.array([*_steps(each, places, run, 0)], np.int64) for each in schedules}
+            if all(route[:, 0].max() < levels for route in routes.values()):
+                return order, routes
     return None, {}
 
 
 def _steps(node: Schedule | Array, places: Array, run: int, level: int) -> Iterator[tuple[int, int, int]]:
     """The steps that leave a node's result at `level`. An array is the k of a chain with no promotion."""
-    if level == LEVELS or (isinstance(node, Sum) and node.format):
+    if isinstance(node, Sum) and node.format:
         raise _NoRouteError
     if isinstance(node, np.ndarray):
         runs = np.split(places[node], np.flatnonzero(np.diff(places[node]) != 1) + 1)

@@ -11,7 +11,7 @@ from mxemu.errors import InputError
 from mxemu.formats import FP32, TF32, Array, Format
 from mxemu.kernels.operands import Operands, Scales
 from mxemu.kernels.simd.program import has_simd_path
-from mxemu.kernels.simd.routes import routes_of
+from mxemu.kernels.simd.routes import ROOM_PER_OUTPUT, routes_of
 from mxemu.ops.arrays import operand_words, round_to_words
 from mxemu.ops.gemm.problem import Change, Problem, working_format
 from mxemu.ops.scales import scale_words
@@ -70,17 +70,18 @@ class Words(NamedTuple):
 
 def routed(unit: Unit, words: Words, schedules: list[Schedule]) -> tuple[Words, dict[Schedule, Array]]:
     """The words in the order that the schedules' routes need, and those, if the SIMD path can follow them."""
-    is_plain = not (words.scales or words.unit_scales or unit.sparsity) and working_format(unit) is FP32
-    if not is_plain or words.a.shape[-1] > _LONGEST_ROUTE or not has_simd_path(unit):
+    has_more = words.scales or words.unit_scales or unit.sparsity
+    if has_more or words.a.shape[-1] > _LONGEST_ROUTE or not has_simd_path(unit):
         return words, {}
-    order, routes = routes_of(tuple(dict.fromkeys(schedules)), unit.shape.k)
+    levels = ROOM_PER_OUTPUT // working_format(unit).dtype.itemsize
+    order, routes = routes_of(tuple(dict.fromkeys(schedules)), unit.shape.k, levels)
     if order is not None:
         words = words._replace(a=taken(words.a, order[None], -1)[0], b=taken(words.b, order[None], -2)[0])
     return words, routes
 
 
 def run_route(unit: Unit, words: Words, route: Array, multiply: Multiply) -> Array:
-    """The fp32 totals [..., M, N]."""
+    """The totals [..., M, N]."""
     a, b = (broadcast(x[None], (1, *words.batch, *x.shape[-2:]), "an operand") for x in (words.a, words.b))
     return np.asarray(_run(unit, Operands(a, b, route=route), multiply)[0])
 
@@ -222,9 +223,10 @@ def _common_run(indices: Array, size: int) -> int:
 def _run(unit: Unit, operands: Operands, multiply: Multiply) -> Array:
     """The products from +0, in the working format; in fp32 if they are promoted."""
     shape = (*operands.a.shape[:-1], operands.b.shape[-1])
-    start, result = (FP32, FP32) if operands.has_totals else (unit.c_format, unit.d_format)
+    totals = operands.totals_format(unit)
+    start, result = totals or unit.c_format, totals or unit.d_format
     # The kernel copies a whole row of zeros faster than it repeats one.
     row = np.zeros(shape[-1], start.word_dtype)
     zeros = np.ndarray(shape, row.dtype, row, strides=(*[0] * (len(shape) - 1), row.itemsize))
     d = multiply(unit, operands, zeros).view(result.dtype)
-    return d if operands.has_totals else d.astype(working_format(unit).dtype, copy=False)
+    return d if totals else d.astype(working_format(unit).dtype, copy=False)

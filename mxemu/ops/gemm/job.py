@@ -20,7 +20,7 @@ from mxemu.tasks import available_cpus
 from mxemu.units.plan import Plan
 from mxemu.units.plan.building import unit_for
 from mxemu.units.plan.schedule import Chain, Schedule, Sum
-from mxemu.units.record import Unit
+from mxemu.units.record import Unit, saturates
 
 # Multiply-adds, below which threads and routes cost more than they save.
 _LARGE_WORK = 1 << 23
@@ -56,6 +56,8 @@ class Job(NamedTuple):
         unit, words, blocks, epilogue = self
         (m, k), n = words.a.shape[-2:], words.b.shape[-1]
         shape, threads, workers = (*words.batch, m, n), threads or available_cpus(), 1
+        if unit.d_format.is_integer and not saturates(unit) and not words.scales:
+            blocks = [Region(Plan().schedule(unit, k))]  # sums that wrap are the same in any order
         routes: dict[Schedule, Array] = {}
         # The GPU, and the BLAS behind integer units, share out their work themselves.
         is_large = not device and not unit.d_format.is_integer and math.prod(shape) * k >= _LARGE_WORK

@@ -33,12 +33,13 @@ def as_if_large(monkeypatch):
     return large_gemm
 
 
-@pytest.mark.parametrize("unit", UNITS, ids=str)
+@pytest.mark.parametrize("unit", [*UNITS, mxemu.unit("h100", "fp64")], ids=str)
 def test_routes_equal_the_slow_model(as_if_large, unit):
-    random = np.random.default_rng(UNITS.index(unit))
+    random = np.random.default_rng(list(str(unit).encode()))
     for seed, k in enumerate([64, 256, 288, *random.integers(66, 400, 3)]):
         a, b = operands(unit.a_format, 2, k, 2, seed)
         plan = random_plan(random).replace(partials=None, running_sum=None)
+        plan = plan.replace(promote_every=None) if unit.d_format.bits == 64 else plan
         assert_bitwise(as_if_large(a, b, None, unit, plan=plan), slow_gemm(a, b, unit, plan))
 
 
@@ -65,7 +66,7 @@ def test_library_plans_keep_their_bits(as_if_large, arch, fmt, instruction, lane
 )
 def test_which_schedules_have_a_route(as_if_large, plan, has_route, is_reordered):
     unit, (a, b) = mxemu.unit("mi300x", "bf16"), operands("bf16", 3, 1000, 2)
-    order, routes = routes_of((plan.schedule(unit, 1000),), unit.shape.k)
+    order, routes = routes_of((plan.schedule(unit, 1000),), unit.shape.k, 4)
     assert (bool(routes), order is not None) == (has_route, is_reordered)
     assert_bitwise(as_if_large(a, b, None, unit, plan=plan), gemm(a, b, None, unit, plan=plan))
 
