@@ -60,13 +60,12 @@ def multiply(
         return c.copy() if totals or unit.c_format is result else widened(c, unit.c_format)
 
     d = np.empty(c.shape, result.word_dtype)
-    work = d.size * depth
-    path = path if operands.route is None else "simd"
-    vectorised = not unit.d_format.is_integer and _takes_simd_path(unit, work, path)
+    work, is_integer = d.size * depth, unit.d_format.is_integer
+    vectorised = operands.route is not None or (not is_integer and _takes_simd_path(unit, work, path))
     if operands.promotion and not vectorised:
         return _promoted(unit, operands, c, threads, path)
     is_one_tile = threads == 1 and d.ndim == 3 and work <= _TILE_WORK and d.size <= _TILE_OUTPUTS
-    if unit.d_format.is_integer:
+    if is_integer:
         with integers.blas_limited(threads if work >= _WORTH_A_THREAD else None):
             integers.run(unit, operands, c, d)
     elif vectorised and ((work < _WORTH_A_THREAD and d.ndim <= 3) or is_one_tile):

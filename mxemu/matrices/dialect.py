@@ -44,13 +44,14 @@ def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]
         return separator, decimal
     if separator == ",":
         _check_pairs(rows, header)
-    numbers = [(line, x) for line in rows for x in split_cells(line.text, separator) if looks_numeric(x)]
+    cells = [(line, x) for line in rows for x in split_cells(line.text, separator) if "#" not in x]
+    commas, points = ([(line, x) for line, x in cells if mark in x] for mark in ",.")
     # Where cells end in semicolons it is the point that usually marks thousands.
-    marked = [(line, x) for line, x in numbers if ("." if separator == ";" else ",") in x and "#" not in x]
+    marked = [(line, x) for line, x in (points if separator == ";" else commas) if looks_numeric(x)]
     if marked and all(_GROUPED.fullmatch(x) for _, x in marked):
         cause = f"the mark in {quoted(marked[0][1])} could be for decimals or thousands"
         raise marked[0][0].fault(f"{cause}; remove thousands separators, or {SETTLE_DECIMAL}")
-    return separator, "," if any("," in x for _, x in numbers) else "."
+    return separator, "," if any(looks_numeric(x) for _, x in commas) else "."
 
 
 def _is_numeric(text: str) -> bool:

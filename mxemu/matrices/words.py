@@ -68,8 +68,9 @@ def parse_values(fields: Sequence[str], mark: str) -> Array:
     """The float64 values of fields with this decimal mark. Raises FieldError for any other text."""
     # NumPy would also take underscores and other scripts' digits, so it gets only plain fields.
     if re.fullmatch(rf"[0-9eE{mark}+-]*", "".join(fields)):
+        pointed = fields if mark == "." else [field.replace(",", ".") for field in fields]
         with suppress(ValueError):
-            if np.isfinite(values := np.array([x.replace(",", ".") for x in fields], np.float64)).all():
+            if np.isfinite(values := np.array(pointed, np.float64)).all():
                 return values
     values = np.empty(len(fields))
     for index, field in enumerate(fields):

@@ -139,7 +139,7 @@ def run(unit: Unit, operands: Operands, c: Array, d: Array) -> None:
         return
     depth = operands.a.shape[-1]
     # A narrow product leaves most lanes idle, and takes as long as if it filled them.
-    lanes = max(d.size, math.prod(d.shape[:-2]) * MAX_LANES)
+    lanes = max(d.size, (len(d) if d.ndim == 3 else 1) * MAX_LANES)
     if lanes * depth <= _CALL_WORK:
         stop_if_abandoned()
         _call(unit, operands, c, d, opens_chain=True)
