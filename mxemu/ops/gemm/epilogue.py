@@ -163,14 +163,14 @@ def _cast(y: Array, cast: Cast) -> Array:
 
 def _rounded(y: Array, fmt: Format, rounding: str) -> Array:
     """y on the format's grid, toward zero ("rz") or to nearest with ties away from it."""
-    ulp_exponents = np.maximum(np.frexp(y)[1] - 1, fmt.emin) - fmt.fraction_bits
-    scaled = np.ldexp(np.abs(y), -ulp_exponents)
-    ulps = np.floor(scaled)
+    # The word of Inf is the mask of the exponent, which alone is the power of two at or below |y|.
+    words = np.dtype(f"u{y.itemsize}")
+    binades = (y.view(words) & y.dtype.type(np.inf).view(words)).view(y.dtype)
+    ulps = np.clip(binades, 2.0**fmt.emin, 2.0**fmt.emax) * 2.0**-fmt.fraction_bits
+    whole = np.trunc(scaled := y / ulps)
     if rounding == "rz":
-        magnitudes = np.where(np.isinf(y), ulps, np.minimum(np.ldexp(ulps, ulp_exponents), fmt.largest))
-    else:
-        magnitudes = np.ldexp(ulps + (scaled - ulps >= 0.5), ulp_exponents)
-    return np.asarray(np.copysign(magnitudes, y))
+        return np.where(np.isinf(y), y, np.clip(whole * ulps, -fmt.largest, fmt.largest))
+    return np.asarray(np.copysign(np.abs(whole) + (np.abs(scaled - whole) >= 0.5), y) * ulps)
 
 
 def _narrowed_to_odd(y: Array) -> Array:
