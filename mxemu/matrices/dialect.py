@@ -12,7 +12,7 @@ from mxemu.matrices.words import looks_like_word, looks_numeric
 _FRAME = re.compile(r"^\s*(\w+\s*=\s*|(array|tensor)\()?[\[{]+|[\]}]+\)?[,;]?$")
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,. ]\d{3})+")
+_GROUPED = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([,. ]\d{3})+")
 
 
 def split_cells(text: str, separator: str | None) -> list[str]:
@@ -27,8 +27,7 @@ def split_cells(text: str, separator: str | None) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    text = _FRAME.sub("", text) if "[" in text or "]" in text else text
-    return text.replace("\N{MINUS SIGN}", "-").rstrip(",;|" + PADDING)
+    return (_FRAME.sub("", text) if "[" in text or "]" in text else text).rstrip(",;|" + PADDING)
 
 
 def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]:
@@ -55,7 +54,7 @@ def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]
 
 
 def _is_numeric(text: str) -> bool:
-    words = re.findall(r"[^\s,;|\"'\[\]\N{MINUS SIGN}]+", text)[:1000]
+    words = re.findall(r"[^\s,;|\"'\[\]]+", text)[:1000]
     return 2 * sum(map(looks_numeric, words)) > len(words)
 
 

@@ -133,9 +133,7 @@ def _may_be_header(data: Rows, options: Options) -> bool:
 
 def _has_labels(lines: list[Line], rows: Rows, options: Options, is_number: IsNumber, start: int) -> bool:
     if start == len(rows) or (options.labels and len(rows[start]) < 2):
-        raise lines[-1].fault(
-            f"no row of numbers is left below any header; the last is {quoted(lines[-1].text)}"
-        )
+        raise lines[-1].fault(f"no row of numbers is left; the last row is {quoted(lines[-1].text)}")
     line, width, firsts = lines[start], len(rows[start]), [row[0] for row in rows[start:]]
     if options.labels is not None or width < 2:
         return bool(options.labels)

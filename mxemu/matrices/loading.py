@@ -23,6 +23,10 @@ from mxemu.ops.casting import from_bits
 from mxemu.ops.tensors import unpack_fp4
 
 _BINARY_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+_UNKNOWN_KIND = (
+    "a binary or compressed file of an unknown kind; mxemu reads .npy, .npz, .mat, .safetensors, .pt, "
+    "and text such as .csv or .mtx, which may be gzipped"
+)
 # PyTorch before 1.6 began with a pickle of this number.
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -67,7 +71,9 @@ def read_matrix(path: PathLike, options: Options, name: str | None = None) -> tu
     with blaming(file), ieee_mode():
         if (stored := _read_binary(file, name)) is not None:
             return _settled(file, stored, options), []
-        if "%matrixmarket" in (banner := first_text(file).partition("\n")[0]).lower():
+        if "\0" in (start := first_text(file)):
+            raise InputError(_UNKNOWN_KIND)
+        if "%matrixmarket" in (banner := start.partition("\n")[0]).lower():
             return read_market(file, banner), []
         if options.packed:
             as_words = options.bits is not False
@@ -108,9 +114,8 @@ def _read_binary(path: Path, name: str | None) -> Array | None:
         raise InputError("a Git LFS pointer, not the data; run git lfs pull")
     if suffix in _BINARY_SUFFIXES:
         raise InputError(f"it does not begin as a {suffix} file does, so it is damaged or misnamed")
-    if start.startswith(b"\x80") or "\0" in first_text(path):
-        kinds = ".npy, .npz, .mat, .safetensors, .pt, and text such as .csv or .mtx, which may be gzipped"
-        raise InputError(f"a binary or compressed file of an unknown kind; mxemu reads {kinds}")
+    if start.startswith(b"\x80"):
+        raise InputError(_UNKNOWN_KIND)
     return None
 
 

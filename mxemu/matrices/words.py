@@ -34,10 +34,14 @@ class FieldError(InputError):
         self.field = field
 
 
+def _folded(field: str) -> str:
+    return field.lower().replace("\N{MINUS SIGN}", "-")
+
+
 def looks_numeric(field: str) -> bool:
     """Whether a field is a number in some notation, and could not be a name as b8 or face could."""
     is_word = _HEX.fullmatch(field) and (field[0].isdigit() or len(field) in (8, 16))
-    return bool(is_word) or any(kind.fullmatch(field.lower()) for kind in (_DECIMAL, _HEX_FLOAT, _SPECIAL))
+    return bool(is_word) or any(kind.fullmatch(_folded(field)) for kind in (_DECIMAL, _HEX_FLOAT, _SPECIAL))
 
 
 def looks_like_word(field: str, fmt: Format | None, *, short: bool = False) -> bool:
@@ -48,7 +52,7 @@ def looks_like_word(field: str, fmt: Format | None, *, short: bool = False) -> b
 
 def _value(field: str, mark: str | None) -> float | None:
     """The value of a hex-float, Inf, NaN, or a decimal number with this mark. None for any other text."""
-    text = field.lower()
+    text = _folded(field)
     if mark and _DECIMAL.fullmatch(text) and ".,".strip(mark) not in text:
         if math.isinf(value := float(text.replace("d", "e").replace(",", "."))):
             raise FieldError(field, "is beyond the range of float64")
@@ -87,8 +91,8 @@ def _word(field: str, fmt: Format, notation: str) -> tuple[Format | None, int]:
     if not fmt.is_integer and (value := _value(field, "." if notation == "decimal" else None)) is not None:
         return FP64 if "x" in field.lower() else None, int(np.float64(value).view(np.uint64))
     if notation == "decimal":
-        if _INTEGER.fullmatch(field) and fmt.smallest <= int(field) <= fmt.largest:
-            return fmt, int(field) % (1 << fmt.bits)
+        if _INTEGER.fullmatch(text := _folded(field)) and fmt.smallest <= int(text) <= fmt.largest:
+            return fmt, int(text) % (1 << fmt.bits)
         raise FieldError(field, f"is not a value of {fmt}" if fmt.is_integer else "is not a decimal number")
     formats = (fmt, FP32) if fmt.bits < 32 and fmt.signed and not fmt.is_integer else (fmt,)
     if notation == "auto" and (binary := _BINARY.fullmatch(field)):

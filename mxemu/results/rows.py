@@ -17,7 +17,7 @@ from mxemu.results.record import ANY_NAN, ANY_ZERO, Labels, Tiles
 NOTATIONS = ("auto", "hex", "decimal")
 
 _EITHER_ZERO = "+-0"
-_PUNCTUATION = str.maketrans(dict.fromkeys(",;|\"'[]", " ") | {"\N{MINUS SIGN}": "-"})
+_PUNCTUATION = str.maketrans(dict.fromkeys(",;|\"'[]", " "))
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 
 

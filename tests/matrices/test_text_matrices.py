@@ -7,7 +7,9 @@ import pytest
 
 import mxemu
 from mxemu.errors import FileWarning
+from mxemu.formats import FP16
 from mxemu.kernels import float_mode
+from mxemu.matrices.words import parse_words
 from tests.matrices.samples import SAVINGS, written
 
 VALUES = [[1.5, -2.25, 1234.5], [0.125, 3.0, 2e-07]]
@@ -196,6 +198,10 @@ def test_nothing_is_dropped_or_guessed(load, tmp_path, text, message):
     with pytest.raises(ValueError, match=message) as caught:
         load(text)
     assert str(caught.value).startswith(str(tmp_path / "m.csv"))
+
+
+def test_a_typeset_minus_counts_in_any_readers_field():
+    assert parse_words(["\N{MINUS SIGN}0x1p0"], FP16, "hex")[0].tolist() == [0xBC00]
 
 
 def test_a_fault_far_down_names_its_line(load):
