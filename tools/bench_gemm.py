@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from timeit import timeit
 
 import numpy as np
 
@@ -16,12 +15,12 @@ import mxemu
 from mxemu import Plan, Stagger, StreamK
 from mxemu.analysis.identify.space import choices_of
 from mxemu.bench.data import NORMAL, operand
-from mxemu.bench.timing import Call
+from mxemu.bench.timing import best_times
 from mxemu.tasks import available_cpus
 from mxemu.testing import assert_bitwise
 
 MOST_RATIO, MOST_SECONDS, MOST_SEARCH_SECONDS = 1.5, 10, 60
-REPEATS = 15
+REPEATS = 16
 MODEL, TOKENS = "distilbert/distilgpt2", 128
 
 UNITS = [("rtx4060", "e4m3"), ("h100", "e4m3"), ("h100", "bf16"), ("mi300x", "fp8"), ("mi250x", "fp16")]
@@ -69,11 +68,6 @@ def cases(size: int, unit: mxemu.Unit) -> dict[str, dict[str, object] | None]:
     }
 
 
-def best_times(calls: list[Call]) -> np.ndarray:
-    """The calls take turns, so that a slow spell of the machine hits all alike."""
-    return np.min([[timeit(call, number=1) for call in calls] for _ in range(REPEATS + 1)], axis=0)
-
-
 def plans(size: int) -> Iterator[bool]:
     for threads in sorted({1, available_cpus()}):
         yield from plans_on(size, threads)
@@ -86,8 +80,9 @@ def plans_on(size: int, threads: int) -> Iterator[bool]:
         a, b = (operand(unit.a_format, (size, size), NORMAL, seed) for seed in (0, 1))
         options = {name: each for name, each in cases(size, unit).items() if each is not None}
         calls = [partial(mxemu.gemm, a, b, fmt, arch, threads=threads, **each) for each in options.values()]
-        plain, *times = best_times([partial(mxemu.mfma, a, b, None, fmt, arch, threads=threads), *calls])
-        columns.append(dict(zip(options, times / plain, strict=True)))
+        mfma = partial(mxemu.mfma, a, b, None, fmt, arch, threads=threads)
+        plain, *times = best_times(mfma, *calls, repeats=REPEATS)
+        columns.append({name: seconds / plain for name, seconds in zip(options, times, strict=True)})
     print(f"Time of gemm over mfma, {size}^3, threads={threads}; the target is at most {MOST_RATIO}")
     print(" " * 32 + "".join(f"{' '.join(unit):>14}" for unit in UNITS))
     for name in columns[0]:

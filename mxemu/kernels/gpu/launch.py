@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mxemu.errors import import_extra
-from mxemu.formats import FP32, FP64, Array
+from mxemu.formats import FP64, Array
 from mxemu.kernels.gpu.devices import Device
 from mxemu.kernels.gpu.factors import Factor
 from mxemu.kernels.gpu.sources import FMA_SOURCE, WORDS_AT_ONCE, Tile, plane_count, sources
@@ -96,7 +96,7 @@ def run(unit: Unit, operands: Operands, c: Tensor, tile: Tile, device: Device) -
     (own := d[:batches, :m, :n]).copy_(c.reshape(batches, m, n))
     sizes = depth // unit.step, batches, row_tiles, column_tiles, a_batch, b_batch, len(b_ks)
     device.launch(code.chain, batch_tiles * row_tiles * column_tiles, a, b, d, *sizes, *extras)
-    result = FP32 if operands.promotion else unit.d_format
+    result = operands.totals_format(unit) or unit.d_format
     return own.to(getattr(torch, f"int{result.bits}")).contiguous().view(c.shape)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from mxemu.errors import import_extra
-from mxemu.formats import FP32
 from mxemu.kernels import engine
 from mxemu.kernels.gpu.cases import hard_operands
 from mxemu.kernels.gpu.devices import Device, DeviceError
@@ -28,7 +27,7 @@ def multiply(unit: Unit, operands: Operands, c: Any, *, device: Device) -> Any:
         InputError: The GPU path cannot compute this datapath.
         DeviceError: The kernel failed its check on this device.
     """
-    result = FP32 if operands.promotion else unit.d_format
+    result = operands.totals_format(unit) or unit.d_format
     on_host = all(isinstance(x, np.ndarray) for x in (*operands.arrays(), c))
     if 0 in (*c.shape, operands.a.shape[-1]):
         if on_host:
@@ -37,7 +36,7 @@ def multiply(unit: Unit, operands: Operands, c: Any, *, device: Device) -> Any:
             on_device(c, device)
             .cpu()
             .numpy()
-            .view((FP32 if operands.promotion else unit.c_format).word_dtype)
+            .view((operands.totals_format(unit) or unit.c_format).word_dtype)
         )
         return on_device(engine.multiply(unit, operands._replace(a=np.empty(0)), addend), device)
 

@@ -36,7 +36,8 @@ def routes_of(
     if ks.min() < 0:
         return None, {}
     # In the first schedule's own order, it and its rotations are long runs.
-    for order, places, run in ((None, np.sort(ks), lcm(step, _SHORTEST_RUN)), (ks, np.argsort(ks), step)):
+    as_stored = None, np.arange(ks.size), lcm(step, _SHORTEST_RUN)
+    for order, places, run in (as_stored, (ks, np.argsort(ks), step)):
         with suppress(_NoRouteError):
             routes = {each: np.array([*_steps(each, places, run, 0)], np.int64) for each in schedules}
             if all(route[:, 0].max() < levels for route in routes.values()):

@@ -55,7 +55,7 @@ class Job(NamedTuple):
         """
         unit, words, blocks, epilogue = self
         (m, k), n = words.a.shape[-2:], words.b.shape[-1]
-        shape, threads, workers = (*words.batch, m, n), threads or available_cpus(), 1
+        shape, workers = (*words.batch, m, n), 1
         if unit.d_format.is_integer and not saturates(unit) and not words.scales:
             blocks = [Region(Plan().schedule(unit, k))]  # sums that wrap are the same in any order
         routes: dict[Schedule, Array] = {}
@@ -64,9 +64,11 @@ class Job(NamedTuple):
         if is_large and (len(blocks) > 1 or isinstance(blocks[0].schedule, Sum)):
             words, routes = routed(unit, words, [block.schedule for block in blocks])
             if len(blocks) > 1 or not routes:
+                threads = threads or available_cpus()
                 blocks = in_blocks(blocks, m, n, threads)
                 workers = min(threads, len(blocks))
-        on_cpu: Multiply = partial(engine.multiply, threads=threads // workers)
+                threads //= workers
+        on_cpu: Multiply = partial(engine.multiply, threads=threads)
         multiply = partial(gpu.multiply, device=device) if device else on_cpu
 
         def totals(words: Words, schedule: Schedule) -> Array:
