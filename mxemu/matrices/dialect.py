@@ -8,8 +8,8 @@ from mxemu.matrices.options import SETTLE_DECIMAL, Options
 from mxemu.matrices.text import PADDING, Line, quoted
 from mxemu.matrices.words import looks_like_word, looks_numeric
 
-# What stands around a row that was written as code.
-_FRAME = re.compile(r"^\s*(\w+\s*=\s*|(array|tensor)\()?[\[{]+|[\]}]+\)?[,;]?$")
+# What stands around a row that was written as code or as Markdown.
+_FRAME = re.compile(r"^\s*(([^\s,;]+\s*=\s*|(array|tensor)\()?[\[{]+|\|(?=[ :-].*\|$))|[\]}]+\)?[,;]?$")
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
 _GROUPED = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([,. ]\d{3})+")
@@ -27,7 +27,9 @@ def split_cells(text: str, separator: str | None) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    return (_FRAME.sub("", text) if "[" in text or "]" in text else text).rstrip(",;|" + PADDING)
+    return (_FRAME.sub("", text) if "[" in text or "]" in text or "|" in text else text).rstrip(
+        ",;|" + PADDING
+    )
 
 
 def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]:
@@ -60,14 +62,15 @@ def _is_numeric(text: str) -> bool:
 
 def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
     """A semicolon or a bar, or else whichever of tab, comma and space leaves the least that is garbled."""
-    whole = "".join(re.sub('"[^"]*"', "0", _bare(text)).strip() for text in rows)
+    unquoted = [re.sub('"[^"]*"', "0", text) for text in rows]
+    whole = "".join(_bare(text).strip() for text in unquoted)
     present = {";": ";" in whole, "|": "|" in whole, "\t": "\t" in whole + header.strip()}
-    present[","] = "," in whole and (decimal != "," or '"' in "".join(rows))
+    present[","] = "," in "".join(unquoted) and (decimal != "," or '"' in "".join(rows))
     candidates = [*filter(present.get, present), None]
 
     def garbled(cell: str) -> bool:
         if cell[:1].isalpha():
-            return " " in cell and looks_like_word(cell.split()[0], None)
+            return " " in cell and ('"' in cell or looks_like_word(cell.split()[0], None))
         return not (_GROUPED.fullmatch(cell) or (looks_numeric(cell) and (decimal != "." or "," not in cell)))
 
     def cost(separator: str | None) -> int:
@@ -78,11 +81,11 @@ def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
 
 def _check_pairs(rows: list[Line], header: str) -> None:
     """1,5 is two integers, as by the convention of .csv, or one number with a decimal comma."""
-    texts, line = [line.text.strip() for line in rows], next(line for line in rows if "," in line.text)
+    texts, line = [line.text.strip(" \t;") for line in rows], next(line for line in rows if "," in line.text)
     if "," in header:
         if all(re.fullmatch(rf"(-?\d+,\d+,){{{header.count(',') + 1}}}", f"{text},") for text in texts):
             line.doubt("two integers to each name of the header; decimal commas need quotes")
-    elif all(re.fullmatch(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?", text) for text in texts):
+    elif all(re.fullmatch(r"([^\W\d]\S* )?[+-]?\d+(,\d+([eE][+-]?\d+)?)?", text) for text in texts):
         cause, is_csv = f"{quoted(line.text)} could be two numbers or one", ".csv" in line.path.name.lower()
         if header or not is_csv or any(re.search(r",0\d|^-0,|,\d{5}|^[^,]+$", text) for text in texts):
             raise line.fault(f"{cause}; {SETTLE_DECIMAL}")

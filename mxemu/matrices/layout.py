@@ -57,7 +57,7 @@ def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     lacks_numbers = numbers < expected - 1 and 2 * numbers <= len(cells) and any(named)
     interleaved = all(named[i - 1] and cells[i].isdigit() for i in places)
     numbered = interleaved and words >= numbers >= min(expected, 2 + sum(labels))
-    return places[0] > 0 and (lacks_numbers or numbered or words > 2 * numbers)
+    return places[0] > 0 and (lacks_numbers or numbered or words > 2 * min(numbers, expected))
 
 
 def find_layout(lines: list[Line], separator: str | None, options: Options) -> tuple[int, bool]:
@@ -80,13 +80,15 @@ def find_layout(lines: list[Line], separator: str | None, options: Options) -> t
     labelled = partial(_has_labels, lines, rows, options, is_number)
     has_header = above == width or (above == width - 1 > 0 and labelled(start))
     if _is_pandas_header(rows[start:]) if options.header is None else options.header and not has_header:
+        if options.header and start and rows[start][0] and (above > 1 or not _whole(rows[start])):
+            lines[start].doubt(f"skipped as the header; if that is {lines[start - 1]}, leave out --header")
         start, has_header = start + 1, True
     skip = labelled(start)
     line, data = lines[start], [row[skip:] for row in rows[start:]]
     if options.header is None and not has_header and _may_be_header(data, options):
         raise line.fault(f"{quoted(line.text)} could be column labels or data; {SETTLE_HEADER}")
     # Commas and spaces also occur in titles, so for them a longer heading proves nothing by itself.
-    if above > len(rows[start]) and (separator not in (None, ",") or line.text.endswith(",")):
+    if above > len(rows[start]) and (separator not in (None, ",") or re.search(r"[^\]],$", line.text)):
         raise line.fault(f"{len(rows[start])} entries, where the header has {above}")
     return start, skip
 
@@ -96,7 +98,8 @@ def _number_test(rows: Rows, options: Options) -> IsNumber:
     last, fmt, has_words = rows[-1], options.fmt, options.bits
     lone = len(last) == 1 or (len(last) == 2 and not looks_like_word(last[0], None, short=True))
     if has_words is None:
-        cells = [x for row in rows for x in row[len(last) > 1 : 50] if looks_numeric(x)]
+        full = (row[len(last) > 1 : 50] for row in rows if len(row) == len(last))
+        cells = [*filter(looks_numeric, chain(*full))]
         others = sum(not looks_like_word(x.zfill(2 if fmt and _whole(last) else 0), fmt) for x in cells)
         # Without a format, a1 a2 or a0 b0 are far likelier names than bit patterns.
         ends = [x[1:] for x in chain(*rows) if looks_like_word(x, None) and not x.isdigit()]
@@ -112,7 +115,7 @@ def _number_test(rows: Rows, options: Options) -> IsNumber:
 
 def _is_pandas_header(rows: Rows) -> bool:
     """An empty corner and then 0, 1, 2, above rows that could not follow a row with a missing number."""
-    if len(rows) < 2 or rows[0][0] or not counts_up(rows[0][1:]):
+    if len(rows) < 2 or rows[0][0] or not rows[1][0] or not counts_up(rows[0][1:]):
         return False
     firsts, origin = [row[0] for row in rows[1:]], rows[0][1]
     filtered = origin == "0" and _whole(firsts) and not _whole(chain(*rows[1:]))
@@ -137,7 +140,8 @@ def _has_labels(lines: list[Line], rows: Rows, options: Options, is_number: IsNu
     line, width, firsts = lines[start], len(rows[start]), [row[0] for row in rows[start:]]
     if options.labels is not None or width < 2:
         return bool(options.labels)
-    names = rows[start - 1] if start and options.header is not False else []
+    ruled = start > 1 and lines[start - 1].text.lstrip().startswith(("|-", "|:"))
+    names = rows[start - 1 - ruled] if start and options.header is not False else []
     distinct = len(set(firsts)) == len(firsts)
     corner = names[0].lower() if len(names) == width else None
     if corner in ("", "unnamed: 0"):

@@ -31,6 +31,7 @@ EDITS = [
 WORDS = ["oops", "x", "not found", ""]
 
 DIALECTS = [(",", "."), (", ", "."), (";", "."), (";", ","), ("\t", "."), ("\t", ","), (" ", "."), ("|", ".")]
+DIALECTS += [(" \t", "."), (" ; ", ",")]
 LAYOUTS = {
     "bare": lambda rows, names: rows,
     "header": lambda rows, names: [names, *rows],
@@ -39,6 +40,7 @@ LAYOUTS = {
     "named rows": lambda rows, names: [[f"row{i}", *row] for i, row in enumerate(rows)],
     "pandas": lambda rows, names: [["", *map(str, range(len(names)))], *numbered(rows, "{}", 0)],
     "pandas with names": lambda rows, names: [["", *names], *numbered(rows, "{}", 0)],
+    "quoted": lambda rows, names: [[f'"{cell}"' for cell in row] for row in [names, *rows]],
     "R": lambda rows, names: [[f'"{name}"' for name in names], *numbered(rows, '"{}"', 1)],
 }
 

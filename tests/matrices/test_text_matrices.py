@@ -43,6 +43,8 @@ FORMS = {
     "labels with spaces": "row 1\t1.5\t-2.25\t1234.5\nrow 2\t0.125\t3\t2e-07\n",
     "PyTorch's print": "tensor([[1.5, -2.25, 1234.5],\n        [0.125, 3., 2e-07]])\n",
     "Markdown": "| x | y | z |\n|---|---|---|\n| 1.5 | -2.25 | 1234.5 |\n| 0.125 | 3 | 2e-07 |\n",
+    "Markdown with labels": "| |x|y|z|\n|---|--:|--:|--:|\n| 0 |1.5|-2.25|1234.5|\n| 1 |.125|3|2e-7|\n",
+    "title over NumPy's repr": "The last few weights\narray([[1.5, -2.25, 1234.5],\n [0.125, 3., 2e-07]])\n",
     "header with points": "x.1,t=0.5,error\n" + CLEAN,
     "named rows": "first,1.5,-2.25,1234.5\nsecond,0.125,3,2e-07\n",
     "trailing separators": CLEAN.replace("\n", ",\n") + ",,,\n",
@@ -123,6 +125,8 @@ def test_bit_patterns_come_back_in_their_format(load, text, options):
         ("1,05\n2,50\n", "two numbers or one", "decimal", {",": [[1.05], [2.5]], ".": [[1, 5], [2, 50]]}),
         ("0,1,2\n7,8,5\n", "column labels or data", "header", {True: [[7, 8, 5]]}),
         ("x\n1,5\n2,5\n", "two numbers or one", "decimal", {",": [[1.5], [2.5]]}),
+        ("x;\n-2,65;\n0,58;\n", "two numbers or one", "decimal", {",": [[-2.65], [0.58]]}),
+        ("p 1,05\nq 2,5\n", "two numbers or one", "decimal", {",": [[1.05], [2.5]], ".": [[5], [5]]}),
         ("1,500\t2\n", "decimals or thousands", "decimal", {",": [[1.5, 2]]}),
         ("1.500;2\n", "decimals or thousands", "decimal", {".": [[1.5, 2]]}),
         ("id,x\n7,2\n9,4\n", "row labels or data", "labels", {True: [[2], [4]], False: [[7, 2], [9, 4]]}),
@@ -157,6 +161,12 @@ def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings
         ("1.5,#DIV/0!\n3,#NUM!\n", "line 1: in column 2, '#DIV/0!' is not a number"),
         ("#VALUE!\n1.5\n", "line 1: in column 1, '#VALUE!' is not a number"),
         ("#####,2\n1.5,2\n", "line 1: in column 1, '#####' is not a number"),
+        ('1.5,2\n"#####",4\n', "line 2: in column 1, '#####' is not a number"),
+        ("1.5 \t2\n##### \t4\n", "line 2: in column 1, '#####' is not a number"),
+        ("1.5 \t2\n#DIV/0! \t4\n", "line 2: in column 1, '#DIV/0!' is not a number"),
+        ("1.5 2\n#N/A nan\n", "line 2: in column 1, '#N/A' is not a number"),
+        ("[1.5,#NUM!],\n[2.5,#NUM!],\n", "line 1: in column 2, '#NUM!' is not a number"),
+        ("x,y\n1.5,\n2.5,\n", "line 2: 1 entries, where the header has 2"),
         ("1.5x,2y\n3,4\n", "line 1: in column 1, '1.5x' is not a number"),
         ("l.5,2\n3,4\n", "line 1: in column 1, 'l.5' is not a number"),
         ("1.5,2\nx,y\n3,4\n", "line 2: in column 1, 'x' is not a number"),
@@ -218,6 +228,12 @@ def test_a_fault_far_down_names_its_line(load):
         ("b8,c0\n38,40\n", {"bits": True, "header": True}, [[1, 2]]),
         ("b8,c0\n1.5,2\n", {}, [[1.5, 2]]),
         ("A =\n1 0.5 0.25\n2 0.1 0.2\n", {}, [[1, 0.5, 0.25], [2, 0.1, 0.2]]),
+        ("| x | y |\n|---|---|\n| 0 | 1 |\n| 1 | 1 |\n", {}, [[0, 1], [1, 1]]),
+        ("|x|y|\n|---|---|\n|0|1|\n|1|1|\n", {}, [[0, 1], [1, 1]]),
+        ('"V1"\n"p" -2,5\n"q" 0,25\n', {}, [[-2.5], [0.25]]),
+        ("Columns 1 through 3\nb8\nc0\n", {}, [[-1], [-2]]),
+        ("Export from Excel, 12 May 2025\nb8\nc0\n", {}, [[-1], [-2]]),
+        ("#Why? see below\n### Results\n#TODO! later\n1.5,2\n", {}, [[1.5, 2]]),
         ("id,x\n0.5,2\n0.25,4\n", {}, [[0.5, 2], [0.25, 4]]),
         ("id,x\n1,2\n2,4\n", {"labels": False}, [[1, 2], [2, 4]]),
         ("0.5,2\n0.25,4\n", {"labels": True}, [[2], [4]]),
@@ -266,6 +282,14 @@ def test_a_doubtful_file_is_read_as_usual_with_a_warning(load, text, advice, val
     with pytest.warns(FileWarning, match=advice):
         assert load(text, "e4m3").tolist() == values
     assert not settled or load(text, "e4m3", **settled).tolist() == values
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_header_with_spaces_that_passes_for_a_title_costs_no_row_in_silence(load):
+    text = "mass (kg)  time (s)\n1.5 2\n3 4\n"
+    with pytest.warns(FileWarning, match="line 2: skipped as the header; if that is line 1 .*--header"):
+        assert load(text, header=True).tolist() == [[3, 4]]
+    assert load(text).tolist() == [[1.5, 2], [3, 4]]
 
 
 @pytest.mark.parametrize("text", ["a1,a2\n15,22\n", "b8,c0\n0,8\n"])
