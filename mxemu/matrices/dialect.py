@@ -27,9 +27,8 @@ def split_cells(text: str, separator: str | None) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    return (_FRAME.sub("", text) if "[" in text or "]" in text or "|" in text else text).rstrip(
-        ",;|" + PADDING
-    )
+    is_framed = "[" in text or "]" in text or text.endswith("|")
+    return (_FRAME.sub("", text) if is_framed else text).rstrip(",;|" + PADDING)
 
 
 def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]:

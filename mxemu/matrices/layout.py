@@ -140,6 +140,7 @@ def _has_labels(lines: list[Line], rows: Rows, options: Options, is_number: IsNu
     line, width, firsts = lines[start], len(rows[start]), [row[0] for row in rows[start:]]
     if options.labels is not None or width < 2:
         return bool(options.labels)
+    # Markdown has a rule between its header and its rows.
     ruled = start > 1 and lines[start - 1].text.lstrip().startswith(("|-", "|:"))
     names = rows[start - 1 - ruled] if start and options.header is not False else []
     distinct = len(set(firsts)) == len(firsts)

@@ -233,7 +233,7 @@ def test_a_fault_far_down_names_its_line(load):
         ('"V1"\n"p" -2,5\n"q" 0,25\n', {}, [[-2.5], [0.25]]),
         ("Columns 1 through 3\nb8\nc0\n", {}, [[-1], [-2]]),
         ("Export from Excel, 12 May 2025\nb8\nc0\n", {}, [[-1], [-2]]),
-        ("#Why? see below\n### Results\n#TODO! later\n1.5,2\n", {}, [[1.5, 2]]),
+        ("#Why? see below\n### Results\n#TODO! later\n#nv = 2\n1.5,2\n", {}, [[1.5, 2]]),
         ("id,x\n0.5,2\n0.25,4\n", {}, [[0.5, 2], [0.25, 4]]),
         ("id,x\n1,2\n2,4\n", {"labels": False}, [[1, 2], [2, 4]]),
         ("0.5,2\n0.25,4\n", {"labels": True}, [[2], [4]]),
