@@ -61,7 +61,7 @@ def _is_numeric(text: str) -> bool:
 
 def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
     """A semicolon or a bar, or else whichever of tab, comma and space leaves the least that is garbled."""
-    unquoted = [re.sub('"[^"]*"', "0", text) for text in rows]
+    unquoted = [re.sub('"[^"]*"', "0", _FRAME.sub("", text)) for text in rows]
     whole = "".join(_bare(text).strip() for text in unquoted)
     present = {";": ";" in whole, "|": "|" in whole, "\t": "\t" in whole + header.strip()}
     present[","] = "," in "".join(unquoted) and (decimal != "," or '"' in "".join(rows))

@@ -231,6 +231,7 @@ def test_a_fault_far_down_names_its_line(load):
         ("| x | y |\n|---|---|\n| 0 | 1 |\n| 1 | 1 |\n", {}, [[0, 1], [1, 1]]),
         ("|x|y|\n|---|---|\n|0|1|\n|1|1|\n", {}, [[0, 1], [1, 1]]),
         ('"V1"\n"p" -2,5\n"q" 0,25\n', {}, [[-2.5], [0.25]]),
+        ("[720 694 643],\n", {}, [[720, 694, 643]]),
         ("Columns 1 through 3\nb8\nc0\n", {}, [[-1], [-2]]),
         ("Export from Excel, 12 May 2025\nb8\nc0\n", {}, [[-1], [-2]]),
         ("#Why? see below\n### Results\n#TODO! later\n#nv = 2\n1.5,2\n", {}, [[1.5, 2]]),
