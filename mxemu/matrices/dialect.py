@@ -9,7 +9,8 @@ from mxemu.matrices.text import PADDING, Line, quoted
 from mxemu.matrices.words import looks_like_word, looks_numeric
 
 # What stands around a row that was written as code or as Markdown.
-_FRAME = re.compile(r"^\s*(([^\s,;]+\s*=\s*|(array|tensor)\()?[\[{]+|\|(?=[ :-].*\|$))|[\]}]+\)?[,;]?$")
+_FRAME = re.compile(r"^\s*(([^\s,;|]+\s*=\s*|(array|tensor)\()?[\[{]+|\|(?=[ :-].*\|$))|[\]}]+\)?[,;]?$")
+_ROW_END = ",;|" + PADDING
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
 _GROUPED = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([,. ]\d{3})+")
@@ -28,7 +29,7 @@ def split_cells(text: str, separator: str | None) -> list[str]:
 
 def _bare(text: str) -> str:
     is_framed = "[" in text or "]" in text or text.endswith("|")
-    return (_FRAME.sub("", text) if is_framed else text).rstrip(",;|" + PADDING)
+    return (_FRAME.sub("", text) if is_framed else text).rstrip(_ROW_END)
 
 
 def find_dialect(sample: list[Line], options: Options) -> tuple[str | None, str]:
@@ -62,7 +63,7 @@ def _is_numeric(text: str) -> bool:
 def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
     """A semicolon or a bar, or else whichever of tab, comma and space leaves the least that is garbled."""
     unquoted = [re.sub('"[^"]*"', "0", _FRAME.sub("", text)) for text in rows]
-    whole = "".join(_bare(text).strip() for text in unquoted)
+    whole = "".join(text.rstrip(_ROW_END).strip() for text in unquoted)
     present = {";": ";" in whole, "|": "|" in whole, "\t": "\t" in whole + header.strip()}
     present[","] = "," in "".join(unquoted) and (decimal != "," or '"' in "".join(rows))
     candidates = [*filter(present.get, present), None]
@@ -80,7 +81,8 @@ def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
 
 def _check_pairs(rows: list[Line], header: str) -> None:
     """1,5 is two integers, as by the convention of .csv, or one number with a decimal comma."""
-    texts, line = [line.text.strip(" \t;") for line in rows], next(line for line in rows if "," in line.text)
+    texts = [line.text.rstrip("; \t").strip() for line in rows]
+    line = next(line for line in rows if "," in line.text)
     if "," in header:
         if all(re.fullmatch(rf"(-?\d+,\d+,){{{header.count(',') + 1}}}", f"{text},") for text in texts):
             line.doubt("two integers to each name of the header; decimal commas need quotes")

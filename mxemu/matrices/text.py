@@ -22,7 +22,7 @@ _BATCH_CHARACTERS = 1 << 20
 _SNIFF_LENGTH = 1 << 14
 # A spreadsheet's #N/A, #DIV/0! or ##### stands for a number, so it must not pass for a comment.
 _ERROR_CODE = r"((?-i:N/?[ADV])|[^\s#,;]{2,12}[!?])(?! *(?!inf|nan)[g-z]|\w)"
-_HASH = rf"""#(?i:(?!{_ERROR_CODE}|##+"? *[,;|\t\]]|###+"? [-+.," \t\da-fpxin]+$))"""
+_HASH = rf"""#(?i:(?!{_ERROR_CODE}|##+"? *[,;|\t\]]|###+"? ([-+.," \t\da-fpx]|inf|nan)+$))"""
 _COMMENT = re.compile(rf'^ *"?({_HASH}|%|//|```).*|(?<=[\s,;])(?!#{{3,}}"?$)({_HASH}|//).*')
 
 
