@@ -23,13 +23,15 @@ MOST_RATIO, MOST_SECONDS, MOST_SEARCH_SECONDS = 1.5, 10, 60
 REPEATS = 16
 MODEL, TOKENS = "distilbert/distilgpt2", 128
 
-UNITS = [("rtx4060", "e4m3"), ("h100", "e4m3"), ("h100", "bf16"), ("mi300x", "fp8"), ("mi250x", "fp16")]
+DENSE = [("rtx4060", "e4m3"), ("h100", "e4m3"), ("h100", "bf16"), ("mi300x", "fp8"), ("mi250x", "fp16")]
+UNITS = {f"{arch} {fmt}": mxemu.unit(arch, fmt) for arch, fmt in DENSE}
+UNITS["a100 sparse"] = mxemu.unit("a100", "fp16", instruction="sparse")
 ADA_SPLIT = partial(Plan.preset, "ada-fp8-split", merge="pairwise", promote_every=128)
 
 
 def cases(size: int, unit: mxemu.Unit) -> dict[str, dict[str, object] | None]:
     """gemm's keywords, or None where the unit has no such plan."""
-    lanes = None if unit.instruction == "wgmma" else 128 // unit.a_format.bits
+    lanes = None if unit.instruction == "wgmma" or unit.sparsity else 128 // unit.a_format.bits
     rows, columns = (Stagger(axis=axis, block=64, step=64, count=32) for axis in ("rows", "columns"))
     blocks, random = -(-size // 128), np.random.default_rng(0)
     scale_a, scale_b = (random.random((rows, blocks), np.float32) for rows in (size, blocks))
@@ -64,7 +66,7 @@ def cases(size: int, unit: mxemu.Unit) -> dict[str, dict[str, object] | None]:
             "bias": random.random(size, np.float32),
             "out": "bf16",
         },
-        "plain FMAs": {"plan": Plan(instruction="fma")},
+        "plain FMAs": None if unit.sparsity else {"plan": Plan(instruction="fma")},
     }
 
 
@@ -75,16 +77,17 @@ def plans(size: int) -> Iterator[bool]:
 
 def plans_on(size: int, threads: int) -> Iterator[bool]:
     columns = []
-    for arch, fmt in UNITS:
-        unit = mxemu.unit(arch, fmt)
+    for unit in UNITS.values():
         a, b = (operand(unit.a_format, (size, size), NORMAL, seed) for seed in (0, 1))
+        if unit.sparsity:
+            a[:, ::2] = 0
         options = {name: each for name, each in cases(size, unit).items() if each is not None}
-        calls = [partial(mxemu.gemm, a, b, fmt, arch, threads=threads, **each) for each in options.values()]
-        mfma = partial(mxemu.mfma, a, b, None, fmt, arch, threads=threads)
+        calls = [partial(mxemu.gemm, a, b, None, unit, threads=threads, **each) for each in options.values()]
+        mfma = partial(mxemu.mfma, a, b, None, None, unit, threads=threads)
         plain, *times = best_times(mfma, *calls, repeats=REPEATS)
         columns.append({name: seconds / plain for name, seconds in zip(options, times, strict=True)})
     print(f"Time of gemm over mfma, {size}^3, threads={threads}; the target is at most {MOST_RATIO}")
-    print(" " * 32 + "".join(f"{' '.join(unit):>14}" for unit in UNITS))
+    print(" " * 32 + "".join(f"{name:>14}" for name in UNITS))
     for name in columns[0]:
         print(f"{name:<32}" + "".join(f"{x[name]:14.2f}" if name in x else f"{'-':>14}" for x in columns))
         yield max(column.get(name, 0) for column in columns) <= MOST_RATIO

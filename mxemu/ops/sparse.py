@@ -1,6 +1,7 @@
 """A sparse instruction's a: which of its k are stored, and the operands that the kernels take."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +15,15 @@ from mxemu.units.record import Sparsity, Unit
 
 # Every pattern stores 4 of each 8 k. An entry's *offset* is its k modulo 8, so that a byte's bits
 # stand for one period, and four offsets fill a 32-bit word.
-_PERIOD = 8
+PERIOD = 8
 _CHUNK = 1 << 14
+
+
+class Entries(NamedTuple):
+    """What a sparse a stores: [..., M, K / 2] each, once K is padded to whole periods."""
+
+    words: Array
+    offsets: Array
 
 
 def sparse_operands(
@@ -28,15 +36,25 @@ def sparse_operands(
     """
     if unit.sparsity is None and kept is None:
         return dense
-    offsets = _offsets(unit, dense.a, kept, recorded)
-    stored = (*dense.a.shape[:-1], offsets.shape[-1])
-    a, b = _padded(distinct(dense.a, -1), -1), _padded(distinct(dense.b, -2), -2)
+    return with_entries(dense, entries_of(unit, dense.a, kept, recorded=recorded))
+
+
+def entries_of(unit: Unit, a: Array, kept: ArrayLike | None, *, recorded: bool = False) -> Entries:
+    """The checked entries of a dense a."""
+    offsets = _offsets(unit, a, kept, recorded)
+    words, shape = _gathered(_padded(distinct(a, -1), -1), offsets), (*a.shape[:-1], offsets.shape[-1])
+    return Entries(np.broadcast_to(words, shape), np.broadcast_to(offsets, shape))
+
+
+def with_entries(dense: Operands, entries: Entries) -> Operands:
+    """The kernels' operands, with these entries in the place of a."""
+    stored, b = (*dense.a.shape[:-1], entries.words.shape[-1]), _padded(distinct(dense.b, -2), -2)
     return Operands(
-        a=np.broadcast_to(_gathered(a, offsets), stored),
+        a=np.broadcast_to(entries.words, stored),
         b=np.broadcast_to(b, (*dense.b.shape[:-2], b.shape[-2], dense.b.shape[-1])),
         scales=dense.scales and dense.scales._replace(block=dense.scales.block // 2),
         promotion=dense.promotion and dense.promotion._replace(block=dense.promotion.block // 2),
-        kept=np.broadcast_to(offsets, stored),
+        kept=np.broadcast_to(entries.offsets, stored),
     )
 
 
@@ -70,7 +88,7 @@ def _offsets(unit: Unit, a: Array, kept: ArrayLike | None, recorded: bool) -> Ar
 
 
 def _period_starts(count: int) -> Array:
-    return np.arange(count) // 4 * _PERIOD
+    return np.arange(count) // 4 * PERIOD
 
 
 def _gathered(a: Array, offsets: Array) -> Array:
@@ -92,7 +110,7 @@ def stored_count(k: int, pattern: Sparsity) -> int:
 
 def _padded(words: Array, axis: int) -> Array:
     widths = [(0, 0)] * words.ndim
-    widths[axis] = (0, -words.shape[axis] % _PERIOD)
+    widths[axis] = (0, -words.shape[axis] % PERIOD)
     return np.pad(words, widths) if widths[axis][1] else words
 
 

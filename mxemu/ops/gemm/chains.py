@@ -16,7 +16,7 @@ from mxemu.ops.arrays import operand_words, round_to_words
 from mxemu.ops.gemm.problem import Change, Problem, working_format
 from mxemu.ops.scales import scale_words
 from mxemu.ops.shapes import Dimensions, broadcast
-from mxemu.ops.sparse import kept_indices, sparse_operands
+from mxemu.ops.sparse import PERIOD, Entries, entries_of, with_entries
 from mxemu.units.plan.schedule import Chain, Schedule, chains_in
 from mxemu.units.record import Unit
 
@@ -41,8 +41,8 @@ class Words(NamedTuple):
     scales: Scales | None
     """The block-wise scales outside the unit, as float32."""
     unit_scales: Scales | None
-    kept: Array | None
-    """For a sparse unit [..., M, K / 2]: how far each stored entry's k lies above the lowest it can have."""
+    entries: Entries | None
+    """What a sparse unit stores of a."""
     batch: Dimensions
 
     @classmethod
@@ -52,20 +52,17 @@ class Words(NamedTuple):
 
         a = _input_words(problem.a, unit.a_format, "a", input_rounding, strict)
         b = _input_words(problem.b, unit.b_format, "b", input_rounding, strict)
-        outer, kept = problem.block_scales, None
+        outer = problem.block_scales
         outer = outer and Scales(single(outer.a, "scale_a"), single(outer.b, "scale_b"), outer.block)
-        if unit.sparsity or problem.kept is not None:
-            kept = kept_indices(unit, a, problem.kept)
-            kept = np.broadcast_to(kept - _lowest_kept(unit, kept.shape[-1]), (*a.shape[:-1], kept.shape[-1]))
-        return cls(
-            a, b, outer, scale_words(unit, problem.unit_scales, problem.shape), kept, problem.shape.batch
-        )
+        entries = entries_of(unit, a, problem.kept) if unit.sparsity or problem.kept is not None else None
+        own = scale_words(unit, problem.unit_scales, problem.shape)
+        return cls(a, b, outer, own, entries, problem.shape.batch)
 
     def select(self, rows: Change, columns: Change) -> "Words":
         """With these functions applied to all that goes with a's rows, and with b's columns."""
-        a, b, kept = rows(self.a), columns(self.b), None if self.kept is None else rows(self.kept)
+        a, b, entries = rows(self.a), columns(self.b), self.entries and Entries(*map(rows, self.entries))
         outer, own = (x and Scales(rows(x.a), columns(x.b), x.block) for x in (self.scales, self.unit_scales))
-        return Words(a, b, outer, own, kept, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        return Words(a, b, outer, own, entries, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
 
 def routed(unit: Unit, words: Words, schedules: list[Schedule]) -> tuple[Words, dict[Schedule, Array]]:
@@ -96,10 +93,8 @@ def run_chains(
     partials: dict[Chain, Array] = {}
     for stack in alike.values():
         operands = _stacked(words, stack, math.lcm(*(unit.shape.k for unit in units)))
-        if words.kept is not None:
-            operands = sparse_operands(
-                units[0], operands, _kept(units[0], words.kept, stack, operands.a.ndim)
-            )
+        if words.entries:
+            operands = with_entries(operands, _entries(units[0], words.entries, stack, operands.a.ndim))
         results = [_run(unit, operands, multiply) for unit in units]
         partials.update(
             zip(stack, np.stack(results, 1) if len(units) > 1 else results[0][:, None], strict=True)
@@ -164,7 +159,7 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
         promotion = Scales(*full(_ONE[None], _ONE[None], -(-depth // every)), every)
     own = words.unit_scales and gathered(words.unit_scales, words.unit_scales.block)
 
-    if len(chains) == len(chains[0].tiles) == 1 and (span := chains[0].tiles[0].span):
+    if span := _lone_span(chains):
         a, b = words.a[None, ..., span], words.b[None, ..., span, :]
     else:
         ks = np.array([chain.ks for chain in chains])
@@ -172,17 +167,21 @@ def _stacked(words: Words, chains: list[Chain], instruction_k: int) -> Operands:
     return Operands(*full(a, b, depth), own, promotion)
 
 
-def _kept(unit: Unit, offsets: Array, chains: list[Chain], rank: int) -> Array:
-    """[chain, ...]: the place in its chain of each stored entry."""
-    span = _group_length(unit)
-    firsts = np.array([chain.ks[::span] for chain in chains])[..., None]
+def _lone_span(chains: list[Chain]) -> slice | None:
+    """The k of a single chain as a slice, if they are one: then nothing has to be copied."""
+    return chains[0].tiles[0].span if len(chains) == len(chains[0].tiles) == 1 else None
+
+
+def _entries(unit: Unit, entries: Entries, chains: list[Chain], rank: int) -> Entries:
+    """[chain, ...]: the entries of each chain's groups of k, with the offsets of their new places."""
+    if (ks := _lone_span(chains)) and ks.start % PERIOD == ks.stop % PERIOD == 0:
+        return Entries(*(x[None, ..., ks.start // 2 : ks.stop // 2] for x in entries))
+    span, padding = _group_length(unit), np.full(-chains[0].length % PERIOD, -1)
+    firsts = np.array([np.append(chain.ks, padding)[::span] for chain in chains])[..., None]
     stored = np.where(firsts < 0, -1, firsts // 2 + np.arange(span // 2)).reshape(len(chains), -1)
-    return np.asarray(_with_rank(taken(offsets, stored, -1), rank) + _lowest_kept(unit, stored.shape[1]))
-
-
-def _lowest_kept(unit: Unit, count: int) -> Array:
-    groups, within = np.divmod(np.arange(count, dtype=np.int32), _group_length(unit) // 2)
-    return np.asarray(groups * _group_length(unit) + within)
+    words, offsets = (_with_rank(taken(x, stored, -1), rank) for x in entries)
+    group_starts = np.arange(stored.shape[1]) * 2 % PERIOD // span * span
+    return Entries(words, offsets & (span - 1) | group_starts.astype(np.uint8))
 
 
 def _group_length(unit: Unit) -> int:

@@ -120,6 +120,13 @@ def test_a_sparse_unit_takes_a_short_last_group_and_refuses_a_cut_one():
         gemm(a, b, "fp16", "a100", kept=np.arange(36))
 
 
+def test_a_sparse_entry_moves_with_its_group_by_half_a_period():
+    a, b, _ = sparse_operands(M, 68, N)
+    terms = {"fmt": "fp16", "arch": "a100", "instruction": "sparse"}
+    first = mfma(a[:, :4], b[:4], None, **terms)
+    assert_bitwise(gemm(a, b, plan=Plan(remainder="first"), **terms), mfma(a[:, 4:], b[4:], first, **terms))
+
+
 def test_integers_stay_exact_and_wrap_until_a_term_is_a_float():
     random = np.random.default_rng(0)
     a, b = random.integers(-128, 128, (M, K)), random.integers(0, 256, (K, N))
