@@ -14,6 +14,8 @@ _ROW_END = ",;|" + PADDING
 # Spaces separate, except within quotes and in 1 000, which is kept whole so that it is refused.
 _SPACED = re.compile(r'"[^"]*"(?!\S)|[+-]?[1-9]\d{0,2}(?:[\xa0\u2009\u202f]\d{3}| 0\d\d)\b\S*|\S+')
 _GROUPED = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([,. ]\d{3})+")
+_PAIR = re.compile(r"([^\W\d][^\s,]* +)?[+-]?\d+(,\d+([eE][+-]?\d+)?)?")
+_NO_INTEGERS = re.compile(r",0\d|^-0,|,\d{5}|^[^,]+$")
 
 
 def split_cells(text: str, separator: str | None) -> list[str]:
@@ -81,14 +83,14 @@ def _separator(rows: list[str], header: str, decimal: str | None) -> str | None:
 
 def _check_pairs(rows: list[Line], header: str) -> None:
     """1,5 is two integers, as by the convention of .csv, or one number with a decimal comma."""
-    texts = [line.text.rstrip("; \t").strip() for line in rows]
-    line = next(line for line in rows if "," in line.text)
-    if "," in header:
-        if all(re.fullmatch(rf"(-?\d+,\d+,){{{header.count(',') + 1}}}", f"{text},") for text in texts):
-            line.doubt("two integers to each name of the header; decimal commas need quotes")
-    elif all(re.fullmatch(r"([^\W\d]\S* )?[+-]?\d+(,\d+([eE][+-]?\d+)?)?", text) for text in texts):
+    texts = [line.text.strip(";|" + PADDING) for line in rows]
+    line, names = next(line for line in rows if "," in line.text), header.count(",") + 1
+    if names > 1 and all(re.fullmatch(rf"(-?\d+,\d+,){{{names}}}", f"{text},") for text in texts):
+        line.doubt("two integers to each name of the header; decimal commas need quotes")
+    # A comma that a space follows may be a title's.
+    elif not re.search(",(?! )", header) and all(map(_PAIR.fullmatch, texts)):
         cause, is_csv = f"{quoted(line.text)} could be two numbers or one", ".csv" in line.path.name.lower()
-        if header or not is_csv or any(re.search(r",0\d|^-0,|,\d{5}|^[^,]+$", text) for text in texts):
+        if names == 1 and (header or not is_csv or any(map(_NO_INTEGERS.search, texts))):
             raise line.fault(f"{cause}; {SETTLE_DECIMAL}")
         # Nobody means decimals by an example such as 1,2 / 3,4, or by zeros and ones.
         if (digits := "".join(texts).replace(",", "")) not in "0123456789" and digits.strip("01"):

@@ -26,11 +26,17 @@ _STAND_IN = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_NEAR_WORD = re.compile(r"(?=.*[\W\d_])\W*([\da-f]{2}|[\da-f]\S[\da-f])\S*", re.IGNORECASE)
+_NEAR_WORD = re.compile(r"(?i)(?![a-f][01]$|\W*fp\d)(?=.*[\W\d_])\W*([\da-f]{2}|[\da-f]\S[\da-f])\S*")
+# Several names that read x y or col1 col2, or have no space between them, are no title.
+_PROSE = re.compile(r'(?=.* ).*([^\W\d]{2}\b|[^\w\s"])')
 
 
-def _named(cells: list[str], is_number: IsNumber = looks_numeric) -> list[bool]:
-    return [bool(_NAME.fullmatch(x)) and not _STAND_IN.fullmatch(x) and not is_number(x) for x in cells]
+def _kinds(cells: Iterable[str], is_number: IsNumber = looks_numeric) -> str:
+    """A character for each cell: 9 for a number, a for a name, and ? for neither."""
+    return "".join(
+        "9" if is_number(x) else "a" if _NAME.fullmatch(x) and not _STAND_IN.fullmatch(x) else "?"
+        for x in cells
+    )
 
 
 def counts_up(cells: list[str]) -> bool:
@@ -44,41 +50,37 @@ def _whole(cells: Iterable[str]) -> bool:
 
 def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     """Whether a row above the data is a title or a header. `last` is a row of the data."""
-    places, expected = [i for i, cell in enumerate(cells) if is_number(cell)], sum(map(is_number, last))
-    named, labels = _named(cells, is_number), _named(last, is_number)
-    if len(cells) == 3 and cells[1] == "=":
-        return expected > 1
-    if len(cells) == len(last):
-        return not places and any(named[labels[0] and not all(labels) :])
-    if not places:
-        return any(named) or any(re.search(r"[^\W\d]{4}", cell) for cell in cells)
-    # A title may hold a date or a seed. A row with one bad cell has all its other numbers, and is no prose.
-    numbers, words = len(places), sum(named) - sum(labels)
-    lacks_numbers = numbers < expected - 1 and 2 * numbers <= len(cells) and any(named)
-    interleaved = all(named[i - 1] and cells[i].isdigit() for i in places)
-    numbered = interleaved and words >= numbers >= min(expected, 2 + sum(labels))
-    return places[0] > 0 and (lacks_numbers or numbered or words > 2 * min(numbers, expected))
+    row, model, text = _kinds(cells, is_number), _kinds(last, is_number), " ".join(cells)
+    numbers, label = row.count("9"), "a" * bool(re.match("a+[^a]", model))
+    if cells[1:-1] == ["="]:
+        return model.count("9") > 1
+    if len(row) == len(model):
+        return not numbers and "a" in row[len(label) :]
+    if not numbers or (model == "9" and row.find("9") == len(row) - 1 and cells[-1].isdigit()):
+        is_dated = re.match(r"\?+a", _kinds(text.split(), is_number))
+        return "a" in row or bool(is_dated or re.search(r"[^\W\d]{4}", text))
+    # A title may hold a date or a seed. A row has its other numbers around one bad cell, or after a few.
+    is_row = numbers >= model.count("9") - 1 and re.fullmatch(label + "9*+[^9]{,2}9*|[^9]{,4}99+", row)
+    return row[0] != "9" and "a" in row and 2 * numbers <= len(row) and not is_row
 
 
 def find_layout(lines: list[Line], separator: str | None, options: Options) -> tuple[int, bool]:
     """How many of a file's first lines lie above the data, and whether its rows have labels."""
     rows = [split_cells(line.text, separator) for line in lines]
-    width, is_number = len(rows[-1]), _number_test(rows, options)
-    start = 0
+    width, is_number, start = len(rows[-1]), _number_test(rows, options), 0
     for index, row in enumerate(rows):
-        if options.header is False and len(row) == width:
-            break
-        if is_heading(row, rows[-1], is_number):
+        if is_heading(row, rows[-1], is_number) and (options.header is not False or len(row) != width):
             start = index + 1
-        # A line that could be a labelled row with a cell too few or too many is a title if a header follows.
-        elif index or len(row) == width or len(rows[1]) != width or not _named(row, is_number)[0]:
+        # A first line that could be a row with a label and a slip is a title if a header follows.
+        elif index or len(row) == width or _kinds(row, is_number)[0] != "a":
             break
     # Dashes are a rule under a header, and by themselves a row of missing numbers.
-    if start == 1 < width == len(rows[0]) and not "".join(rows[0]).strip("-"):
+    if start == 1 < width == len(rows[0]) and not lines[0].text.strip('- ,;\t"'):
         start = 0
     above = len(rows[start - 1]) if start else 0
     labelled = partial(_has_labels, lines, rows, options, is_number)
-    has_header = above == width or (above == width - 1 > 0 and labelled(start))
+    ruled = any("-+-" in line.text for line in lines[1:start])
+    has_header = above == width or ruled or (above == width - 1 > 0 and labelled(start))
     if _is_pandas_header(rows[start:]) if options.header is None else options.header and not has_header:
         if options.header and start and rows[start][0] and (above > 1 or not _whole(rows[start])):
             lines[start].doubt(f"skipped as the header; if that is {lines[start - 1]}, leave out --header")
@@ -96,7 +98,6 @@ def find_layout(lines: list[Line], separator: str | None, options: Options) -> t
 def _number_test(rows: Rows, options: Options) -> IsNumber:
     """b8 or face is a name above decimal numbers, and data among bit patterns, even with a slip in it."""
     last, fmt, has_words = rows[-1], options.fmt, options.bits
-    lone = len(last) == 1 or (len(last) == 2 and not looks_like_word(last[0], None, short=True))
     if has_words is None:
         full = (row[len(last) > 1 : 50] for row in rows if len(row) == len(last))
         cells = [*filter(looks_numeric, chain(*full))]
@@ -105,12 +106,10 @@ def _number_test(rows: Rows, options: Options) -> IsNumber:
         ends = [x[1:] for x in chain(*rows) if looks_like_word(x, None) and not x.isdigit()]
         names = not fmt and all(end.isdigit() and int(end) <= len(ends) for end in ends)
         has_words = others <= bool(fmt and cells[1:]) and not names
-
-    def is_number(cell: str) -> bool:
-        is_word = looks_like_word(cell, fmt) or (lone and bool(_NEAR_WORD.fullmatch(cell)))
-        return looks_numeric(cell) or (has_words and is_word)
-
-    return is_number
+    if not has_words:
+        return looks_numeric
+    lone = len(last) == 1 or (len(last) == 2 and not looks_like_word(last[0], None, short=True))
+    return lambda x: looks_numeric(x) or looks_like_word(x, fmt) or (lone and bool(_NEAR_WORD.fullmatch(x)))
 
 
 def _is_pandas_header(rows: Rows) -> bool:
@@ -119,7 +118,7 @@ def _is_pandas_header(rows: Rows) -> bool:
         return False
     firsts, origin = [row[0] for row in rows[1:]], rows[0][1]
     filtered = origin == "0" and _whole(firsts) and not _whole(chain(*rows[1:]))
-    return filtered or not any(map(looks_numeric, firsts)) or (counts_up(firsts) and firsts[0] == origin)
+    return filtered or "9" not in _kinds(firsts) or (counts_up(firsts) and firsts[0] == origin)
 
 
 def _may_be_header(data: Rows, options: Options) -> bool:
@@ -143,23 +142,25 @@ def _has_labels(lines: list[Line], rows: Rows, options: Options, is_number: IsNu
     # Markdown has a rule between its header and its rows.
     ruled = start > 1 and lines[start - 1].text.lstrip().startswith(("|-", "|:"))
     names = rows[start - 1 - ruled] if start and options.header is not False else []
-    distinct = len(set(firsts)) == len(firsts)
+    column, distinct = _kinds(firsts, is_number), len(set(firsts)) == len(firsts)
     corner = names[0].lower() if len(names) == width else None
-    if corner in ("", "unnamed: 0"):
+    is_index = corner in ("index", "idx", "id", "row")
+    if corner in ("", "unnamed: 0") or (is_index and re.match(r"\d{4}-\d\d-\d\d", firsts[0])):
         # pandas and R leave the corner empty, whatever their labels are.
-        sure = _whole(firsts) or not any(map(is_number, firsts))
-    elif len(firsts) > 1 and all(_named(firsts, is_number)):
+        sure = _whole(firsts) or "9" not in column
+    elif set(column) == {"a"} and (is_index or len(firsts) > 1):
         sure = distinct
-    elif corner in ("index", "idx", "id", "row") and _whole(firsts) and distinct:
+    elif is_index and _whole(firsts) and distinct:
         sure = counts_up(firsts) and "col" not in names
     elif _whole(firsts) and re.fullmatch(r' *"\d+"[^"]+', line.text):
         sure = True  # R quotes its labels, and not its numbers.
-    elif len(names) == width - 1 and counts_up(firsts) and (counts_up(names) or all(_named(names))):
+    elif len(names) == width - 1 and counts_up(firsts) and (counts_up(names) or set(_kinds(names)) == {"a"}):
         # Both also leave the corner out. Unlike a title, such a header is aligned, or reads V1 V2.
         aligned = len(heading := lines[start - 1].text) == len(line.text) and heading.startswith("  ")
         sure = aligned or counts_up([name.lstrip("VX") for name in names])
         if not sure and _whole(chain(*rows[start:])):
             return False
+        sure |= width > 2 and not _PROSE.match(heading.strip())
     else:
         return False
     if not sure:

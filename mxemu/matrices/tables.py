@@ -38,23 +38,24 @@ def read_text_matrix(path: Path, options: Options) -> tuple[Array, list[str]]:
         matrix = read_rows(chain(sample[start:], rows), len(cells) - labelled, settled, separator)
     # pandas writes a row of NaN as bare separators, and a spreadsheet a wide number as hashes.
     for kind, line in hollow.items():
-        if matrix.shape[1] == 1 if kind == "hashes" else line > first:
+        if {"inner": line > first, "hashes": matrix.shape[1] == 1}.get(kind):
             line.doubt(f"{quoted(line.text)} is skipped; if it is a row, fill it with numbers")
     if options.header is None and _begins_with_size(matrix):
         first.doubt(f"{quoted(first.text)} is read as data, and could count the rest; {SETTLE_HEADER}")
     skipped = [*map(str, sample[:start])] + [f"the row labels ({quoted(cells[0])}, ...)"] * labelled
+    skipped += ["any row of empty cells"] * ("empty" in hollow)
     return matrix, skipped + ["an empty last column"] * first.text.endswith(",")
 
 
 def _rows(lines: Lines, hollow: dict[str, Line]) -> Iterator[Line]:
-    """The lines with content. `hollow` gains the last inner line of "separators", and of "hashes"."""
-    keys, gap = set[str](), None
+    """The lines with content. `hollow` gains the last "empty" row, "inner" empty row, and row of "hashes"."""
+    keys = set[str]()
     for line in lines.whole():
         if text := content(line.text):
-            hollow |= {"separators": gap} if gap else {}
+            hollow |= {"inner": hollow["empty"]} if "empty" in hollow else {}
             yield Line(line.path, line.number, text)
-        elif re.fullmatch(r'\s*[,;"]+', line.text):
-            gap = line
+        elif re.fullmatch(r'\s*[,;"][,;"\t]*', line.text):
+            hollow["empty"] = line
         elif re.fullmatch(r"\s*#{3,20}", line.text):
             hollow["hashes"] = line
         elif "%%matrixmarket" in line.text.lower():

@@ -9,6 +9,8 @@ import mxemu
 from mxemu.errors import FileWarning
 from mxemu.formats import FP16
 from mxemu.kernels import float_mode
+from mxemu.matrices.loading import read_matrix
+from mxemu.matrices.options import Options
 from mxemu.matrices.words import parse_words
 from tests.matrices.samples import SAVINGS, written
 
@@ -37,6 +39,14 @@ FORMS = {
     "row numbers": "id,x,y,z\n1,1.5,-2.25,1234.5\n2,0.125,3,2e-07\n",
     "title with a number": "Weights of layer 3\n" + CLEAN.replace(",", " "),
     "title with two numbers": "Columns 1 through 3\n" + CLEAN.replace(",", " "),
+    "title that begins with a date": "2025-05-12 run\n" + CLEAN,
+    "title that begins with a digit": "3rd run of 5\n" + CLEAN.replace(",", "\t"),
+    "title with a fraction": "Step 100 loss 0.25\n" + CLEAN.replace(",", " "),
+    "R, unquoted": "x y z\n1 1.5 -2.25 1234.5\n2 0.125 3 2e-07\n",
+    "R, unquoted with tabs": "mass\ttime\tlength\n1\t1.5\t-2.25\t1234.5\n2\t0.125\t3\t2e-07\n",
+    "pandas without a corner": "mass,time,length\n0,1.5,-2.25,1234.5\n1,0.125,3,2e-07\n",
+    "pandas with dates": "index,x,y,z\n2025-05-12,1.5,-2.25,1234.5\n2025-05-13,0.125,3,2e-07\n",
+    "Markdown without a header": "|---|---|---|\n| 1.5 | -2.25 | 1234.5 |\n| 0.125 | 3 | 2e-07 |\n",
     "spaced header": "col 1 col 2 col 3\n" + CLEAN.replace(",", " "),
     "title with a setting": "tolerance = 1e-6\n" + CLEAN.replace(",", " "),
     "numbered title over labels": "Layer 3\nname x y z\np 1.5 -2.25 1234.5\nq 0.125 3 2e-07\n",
@@ -127,6 +137,10 @@ def test_bit_patterns_come_back_in_their_format(load, text, options):
         ("x\n1,5\n2,5\n", "two numbers or one", "decimal", {",": [[1.5], [2.5]]}),
         ("x;\n-2,65;\n0,58;\n", "two numbers or one", "decimal", {",": [[-2.65], [0.58]]}),
         ("p 1,05\nq 2,5\n", "two numbers or one", "decimal", {",": [[1.05], [2.5]], ".": [[5], [5]]}),
+        ("p   1,05\nq   2,5\n", "two numbers or one", "decimal", {",": [[1.05], [2.5]]}),
+        ("| 0,905 |\n| 0,051 |\n", "two numbers or one", "decimal", {",": [[0.905], [0.051]]}),
+        ("M=2 N=3\n1 0.5 3\n2 1.5 4\n", "row labels or data", "labels", {False: [[1, 0.5, 3], [2, 1.5, 4]]}),
+        ("W\n1,0.5\n2,1.5\n", "row labels or data", "labels", {False: [[1, 0.5], [2, 1.5]]}),
         ("1,500\t2\n", "decimals or thousands", "decimal", {",": [[1.5, 2]]}),
         ("1.500;2\n", "decimals or thousands", "decimal", {".": [[1.5, 2]]}),
         ("id,x\n7,2\n9,4\n", "row labels or data", "labels", {True: [[2], [4]], False: [[7, 2], [9, 4]]}),
@@ -188,6 +202,9 @@ def test_what_is_ambiguous_has_to_be_settled(load, text, cause, option, readings
         ("tensor(1.),tensor(2.)\n3,4\n", "line 1: in column 1"),
         ("x\ty\n1\t\n3\t\n", "line 2: 1 entries, where the header has 2"),
         ("row,col,value\n1,1,0.5\n2,2,3\n", "row labels or data"),
+        ("the first row 1.5 2\n3 4\n", "line 2: 2 entries, where line 1 has 5"),
+        ("1.5 2 kg\n3.25,4.25\n5.25,6.25\n", "line 2: 2 entries, where line 1 has 1"),
+        ("not found 2\n3 4\n", "line 2: 2 entries, where line 1 has 3"),
         ("A = 1 2\n3 4\n", "line 2: 2 entries, where line 1 has 4"),
         ("b8,c0\n38,40\n", "a bit pattern, which needs its format"),
         ("% type: sparse matrix\n1 1 0.5\n", "Octave text"),
@@ -240,6 +257,11 @@ def test_a_fault_far_down_names_its_line(load):
         ("Columns 1 through 3\nb8\nc0\n", {}, [[-1], [-2]]),
         ("Export from Excel, 12 May 2025\nb8\nc0\n", {}, [[-1], [-2]]),
         ("#Why? see below\n### Results\n#TODO! later\n#nv = 2\n1.5,2\n", {}, [[1.5, 2]]),
+        ("A B\n1 5 6\n2 7 8\n", {}, [[1, 5, 6], [2, 7, 8]]),
+        ("conv1 256\n1.5\n2\n", {}, [[1.5], [2]]),
+        ("id,x\nfirst,2\n", {}, [[2]]),
+        ("row0, 3.5\nrow1, 3\n", {}, [[3.5], [3]]),
+        ("| x | y |\n|---+---|\n| 2 | 3 |\n| 4 | 5 |\n", {"header": True}, [[2, 3], [4, 5]]),
         ("id,x\n0.5,2\n0.25,4\n", {}, [[0.5, 2], [0.25, 4]]),
         ("id,x\n1,2\n2,4\n", {"labels": False}, [[1, 2], [2, 4]]),
         ("0.5,2\n0.25,4\n", {"labels": True}, [[2], [4]]),
@@ -278,6 +300,7 @@ def test_an_option_is_obeyed_even_where_the_file_disagrees(load, text, options):
         ("2 2\n1.5 2.5\n3.5 4.5\n", "--header", [[2, 2], [1.5, 2.5], [3.5, 4.5]], {"header": False}),
         ("2 2 2\n1 1 .5\n2 2 3\n", "--header", [[2, 2, 2], [1, 1, 0.5], [2, 2, 3]], {"header": False}),
         ("1,5\n-2,25\n", "--decimal", [[1, 5], [-2, 25]], {"decimal": "."}),
+        ("Weights, rounded\n0,375\n-2,125\n", "--decimal", [[0, 375], [-2, 125]], {"decimal": "."}),
         ("x,y\n1,5,2,25\n", "decimal commas", [[1, 5, 2, 25]], {"decimal": "."}),
         ("1.5,2\n,\n3,4\n", "line 2: ',' is skipped", [[1.5, 2], [3, 4]], None),
         ("1.5\n#####\n", "line 2: '#####' is skipped", [[1.5]], None),
@@ -296,6 +319,22 @@ def test_a_header_with_spaces_that_passes_for_a_title_costs_no_row_in_silence(lo
     with pytest.warns(FileWarning, match="line 2: skipped as the header; if that is line 1 .*--header"):
         assert load(text, header=True).tolist() == [[3, 4]]
     assert load(text).tolist() == [[1.5, 2], [3, 4]]
+
+
+def test_a_table_of_nothing_but_headings_is_refused_with_any_option(load):
+    with pytest.raises(ValueError, match="no row of numbers"):
+        load("+---+---+\n| x | y |\n+---+---+\n", header=True)
+
+
+@pytest.mark.parametrize("heading", ["a1", "c0", "Results (fp16)"])
+def test_a_heading_above_one_column_of_words(load, heading):
+    assert load(f"{heading}\n3c00\nbe00\n", "fp16").tolist() == [[1], [-1.5]]
+
+
+@pytest.mark.parametrize("text", ["1.5,2\n,\n", ",\n1.5,2\n", '1.5\t2\n""\t""\n'])
+def test_an_empty_first_or_last_row_is_listed_as_skipped(tmp_path, text):
+    values, skipped = read_matrix(written(tmp_path / "m.csv", text), Options())
+    assert (values.tolist(), skipped) == ([[1.5, 2]], ["any row of empty cells"])
 
 
 @pytest.mark.parametrize("text", ["a1,a2\n15,22\n", "b8,c0\n0,8\n"])
