@@ -27,7 +27,7 @@ _STAND_IN = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _NEAR_WORD = re.compile(r"(?i)(?![a-f][01]$|\W*fp\d)(?=.*[\W\d_])\W*([\da-f]{2}|[\da-f]\S[\da-f])\S*")
-# Several names that read x y or col1 col2, or have no space between them, are no title.
+# Spaces with plain words or punctuation make a title, where x y or col1 col2 is a header.
 _PROSE = re.compile(r'(?=.* ).*([^\W\d]{2}\b|[^\w\s"])')
 
 
@@ -57,8 +57,10 @@ def is_heading(cells: list[str], last: list[str], is_number: IsNumber) -> bool:
     if len(row) == len(model):
         return not numbers and "a" in row[len(label) :]
     if not numbers or (model == "9" and row.find("9") == len(row) - 1 and cells[-1].isdigit()):
-        is_dated = re.match(r"\?+a", _kinds(text.split(), is_number))
-        return "a" in row or bool(is_dated or re.search(r"[^\W\d]{4}", text))
+        if "a" in row or re.search(r"[^\W\d]{4}", text):
+            return True
+        # A name after a date or an ordinal, as in 3rd run.
+        return bool(re.match(r"\?+a", _kinds(text.split(), is_number)))
     # A title may hold a date or a seed. A row has its other numbers around one bad cell, or after a few.
     is_row = numbers >= model.count("9") - 1 and re.fullmatch(label + "9*+[^9]{,2}9*|[^9]{,4}99+", row)
     return row[0] != "9" and "a" in row and 2 * numbers <= len(row) and not is_row
@@ -69,18 +71,20 @@ def find_layout(lines: list[Line], separator: str | None, options: Options) -> t
     rows = [split_cells(line.text, separator) for line in lines]
     width, is_number, start = len(rows[-1]), _number_test(rows, options), 0
     for index, row in enumerate(rows):
-        if is_heading(row, rows[-1], is_number) and (options.header is not False or len(row) != width):
+        if options.header is False and len(row) == width:
+            break
+        if is_heading(row, rows[-1], is_number):
             start = index + 1
         # A first line that could be a row with a label and a slip is a title if a header follows.
-        elif index or len(row) == width or _kinds(row, is_number)[0] != "a":
+        elif index or len(row) == width or _kinds(row[:1], is_number) != "a":
             break
     # Dashes are a rule under a header, and by themselves a row of missing numbers.
     if start == 1 < width == len(rows[0]) and not lines[0].text.strip('- ,;\t"'):
         start = 0
     above = len(rows[start - 1]) if start else 0
     labelled = partial(_has_labels, lines, rows, options, is_number)
-    ruled = any("-+-" in line.text for line in lines[1:start])
-    has_header = above == width or ruled or (above == width - 1 > 0 and labelled(start))
+    has_grid = any("-+-" in line.text for line in lines[1:start])
+    has_header = above == width or has_grid or (above == width - 1 > 0 and labelled(start))
     if _is_pandas_header(rows[start:]) if options.header is None else options.header and not has_header:
         if options.header and start and rows[start][0] and (above > 1 or not _whole(rows[start])):
             lines[start].doubt(f"skipped as the header; if that is {lines[start - 1]}, leave out --header")
@@ -118,7 +122,7 @@ def _is_pandas_header(rows: Rows) -> bool:
         return False
     firsts, origin = [row[0] for row in rows[1:]], rows[0][1]
     filtered = origin == "0" and _whole(firsts) and not _whole(chain(*rows[1:]))
-    return filtered or "9" not in _kinds(firsts) or (counts_up(firsts) and firsts[0] == origin)
+    return filtered or not any(map(looks_numeric, firsts)) or (counts_up(firsts) and firsts[0] == origin)
 
 
 def _may_be_header(data: Rows, options: Options) -> bool:

@@ -38,7 +38,7 @@ def read_text_matrix(path: Path, options: Options) -> tuple[Array, list[str]]:
         matrix = read_rows(chain(sample[start:], rows), len(cells) - labelled, settled, separator)
     # pandas writes a row of NaN as bare separators, and a spreadsheet a wide number as hashes.
     for kind, line in hollow.items():
-        if {"inner": line > first, "hashes": matrix.shape[1] == 1}.get(kind):
+        if (kind == "inner" and line > first) or (kind == "hashes" and matrix.shape[1] == 1):
             line.doubt(f"{quoted(line.text)} is skipped; if it is a row, fill it with numbers")
     if options.header is None and _begins_with_size(matrix):
         first.doubt(f"{quoted(first.text)} is read as data, and could count the rest; {SETTLE_HEADER}")
@@ -52,7 +52,8 @@ def _rows(lines: Lines, hollow: dict[str, Line]) -> Iterator[Line]:
     keys = set[str]()
     for line in lines.whole():
         if text := content(line.text):
-            hollow |= {"inner": hollow["empty"]} if "empty" in hollow else {}
+            if "empty" in hollow:
+                hollow["inner"] = hollow["empty"]
             yield Line(line.path, line.number, text)
         elif re.fullmatch(r'\s*[,;"][,;"\t]*', line.text):
             hollow["empty"] = line
