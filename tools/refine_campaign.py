@@ -209,6 +209,8 @@ def recovery(hidden: Unit, k: int, *, cases: int, fresh: int, named_rules: bool 
         faults.append("NaN payloads are not modelled")
     if named_rules and fit.unit.rule.family == "tree" != hidden.rule.family:
         faults.append("no name")
+    elif named_rules and fit.unit.rule.family == hidden.rule.family != "tree":
+        faults += missed_parameters(hidden, fit)
     return Recovery.of(hidden, fit, seconds, faults)
 
 

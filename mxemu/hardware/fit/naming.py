@@ -18,7 +18,7 @@ from mxemu.hardware.cases.vectors.triples import ADDEND
 from mxemu.hardware.fit.discovery.trees import PLAIN, nodes_of
 from mxemu.hardware.fit.pool import Pool, Variants, unit_of
 from mxemu.model.formats import Array, Format
-from mxemu.model.rules.datapath import Addend, Datapath, Product, Sum
+from mxemu.model.rules.datapath import Addend, Align, Datapath, Product, Sum
 from mxemu.model.rules.named import FAMILIES
 from mxemu.model.rules.rule import FLUSH_SITES, FloatRule, Rule
 
@@ -150,7 +150,12 @@ def _grouping(tree: Datapath) -> dict[str, Any]:
 def _late_add_fields(tree: Datapath, result: Format) -> dict[str, Any]:
     """From the outside in: the sum that c joins, the one that merges the groups, and the groups."""
     c, joining = _addend(tree)
-    inner = [node.align for node in tree.sums if node.align and node is not joining]
+    # Where no product is ever cut, a tree has an exact sum in the place of a group's alignment.
+    inner = [
+        node.align or Align(_NO_CUT)
+        for node in tree.sums
+        if node is not joining and (node.align or node.is_exact)
+    ]
     values = {
         "align_bits": inner[0].bits if inner else _NO_CUT,
         "align_rounding": inner[0].cut if inner else "rz",
@@ -232,16 +237,20 @@ def _other_values(rule: Rule, name: str, tree: Datapath, k: int) -> list[Any]:
     return [value for value in dict.fromkeys(values) if value != now and value in allowed]
 
 
-def _widths(tree: Datapath) -> list[int | None]:
-    widths: list[int | None] = []
+def _widths(tree: Datapath) -> list[int]:
+    """The widths that a tree holds, and their neighbours.
+
+    Where a cut only shows as the loss of a tiny term, truncating to n + 1 bits equals rounding to n.
+    """
+    held: list[int | None] = []
     for node in tree.sums:
         if node.align:
             for term, largest in product(node.terms, {term.offset for term in node.terms}):
                 # Where a term with an offset is the largest, the others keep that many bits fewer.
-                widths += [node.bits_of(term) - largest, term.drop]
+                held += [node.bits_of(term) - largest, term.drop]
         if node.round:
-            widths.append(node.round.bits)
-    return widths
+            held.append(node.round.bits)
+    return [width + shift for shift in (0, -1, 1) for width in held if width is not None]
 
 
 def _variants(rule: Rule, pool: Pool) -> Variants:

@@ -92,6 +92,8 @@ class Pool:
         a, b, _, c, d, scaling = signature
         self._layouts = layouts(a, b, c, d, scaling.format if scaling else None)
         self._scratch = new_scratch()
+        # No case can tell a step of k + 1 from a longer one, so none is tried.
+        self._longest_step = min(signature.k + 1, MAX_STEP)
         self._decode(answers)
 
     @property
@@ -140,6 +142,7 @@ class Pool:
         """Run each tree on the picked cases in turn, until its weighted loss passes the limit."""
         picks = np.arange(self.size) if picks is None else np.ascontiguousarray(picks)
         table, step = variants.table.copy(), int(variants.table["step"][-1])
+        assert step <= self._longest_step, "the kernel would read beyond the padded cases"
         steps = -(-self.signature.k // step)
         losses = Losses(np.zeros(len(variants.values), np.int64), np.zeros(len(picks), np.int64))
         runs = _try_trees(
@@ -165,8 +168,7 @@ class Pool:
         self.answers = answers
         cases, k = answers.cases, self.signature.k
         block = self.signature.scaling.block if self.signature.scaling else 0
-        # No step that is tried is longer than k + 1.
-        padded_length = k + min(k + 1, MAX_STEP)
+        padded_length = k + self._longest_step
         self._words = (
             factors(cases.a, A, self._layouts, padded_length, cases.scale_a, block),
             factors(cases.b, B, self._layouts, padded_length, cases.scale_b, block),

@@ -6,6 +6,7 @@ import pytest
 import mxemu
 from mxemu.hardware.answers.sets import Answers
 from mxemu.hardware.cases.dot_products import Cases, Signature, emulate
+from mxemu.hardware.cases.drawing import nearest_words
 from mxemu.hardware.cases.hard import piled_cases, term_cases
 from mxemu.hardware.fit.naming import named_rules_like
 from mxemu.hardware.fit.pool import Pool
@@ -43,6 +44,44 @@ def test_a_width_that_the_tree_writes_as_an_offset_is_read():
     assert pool.explained_by(tree)
     rule = next(named_rules_like(tree, pool))
     assert (rule.family, rule.align_bits, rule.merge_rounding) == ("late-add", 16, "ru")
+
+
+def test_an_exact_sum_is_read_as_a_group_that_cuts_nothing():
+    hidden, k = made_up(59)
+    lines = [
+        "s0 = p0..p58",
+        "s1 = s0  align(11, rna)",
+        "d = s1 + c(drop=21)  align(38, rna, floor=-15)  round(rne, zero=exact-plus)",
+        *("flush_a = signed", "product_exponent = normalised"),
+    ]
+    rule = next(named_rules_like(hidden.with_datapath("\n".join(lines)).datapath, pool_of(hidden, k)))
+    assert (rule.family, rule.group_bits, rule.sum_bits) == ("late-add", 11, 38)
+
+
+def test_a_width_that_the_tree_truncates_one_bit_lower_is_read():
+    hidden, k = made_up(77)
+    lines = [
+        "s0 = p0..p15  align(10, rd)",
+        "s1 = p16..p25  align(10, rd)",
+        "s2 = s0 + s1  align(19, rz)",
+        "d = s2 + c(bits=52, drop=11)  align(2, rna)  round(rna, under=flush-before, zero=exact-plus)",
+        "flush_b = signed",
+    ]
+    # Two groups that tie in the last sum, unless the smaller is lost at the merge.
+    a, b = np.zeros((2, 24, k))
+    a[:, 0], b[:, 0], a[:, 16], b[:, 16] = (
+        288,
+        16,
+        -(2.0 ** -(np.arange(24) // 3)),
+        2.0 ** -(np.arange(24) % 3),
+    )
+    pool = pool_of(hidden, k)
+    ties = Cases(
+        nearest_words(a, hidden.a_format), nearest_words(b, hidden.b_format), np.zeros(24, np.uint16)
+    )
+    pool.add(Answers(ties, emulate(hidden, ties, path="general")))
+    rule = next(named_rules_like(hidden.with_datapath("\n".join(lines)).datapath, pool))
+    assert (rule.family, rule.group_bits, rule.merge_rounding) == ("late-add", 18, "rna")
 
 
 def test_a_tree_that_equals_no_rule_gets_no_name():
