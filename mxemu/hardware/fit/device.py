@@ -62,7 +62,7 @@ class LiveDevice:
         self.signature = signature
         self.journal = journal
         self.asked = 0
-        """How many cases it has answers in this call of `refine`."""
+        """How many cases it has answered in this call of `refine`."""
         self.payloads_waver = False
         """Whether it has given one case two NaN words, as code does that has a vector loop and a tail."""
         self._source = source

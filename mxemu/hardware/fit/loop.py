@@ -20,8 +20,11 @@ from mxemu.tasks import Progress
 EXAMPLES = 8
 """How many mismatches of one batch are shrunk, learned from or reported."""
 
+# Each search tries harder than the one before, and has simpler cases to go by.
 _SEARCHES_BEFORE_GIVING_UP = 3
+# A rival stops being run on some cases once it has missed about so many of them.
 _REFUTATIONS_PER_RIVAL = 16
+# A pool holds its cases decoded, which takes many times their memory.
 _CASES_PER_POOL = 8192
 
 
@@ -78,17 +81,18 @@ class Loop(ABC):
 
     def refit_until_consistent(self, source: str) -> None:
         """Learn from the batches until the model, and each rival that is left, explains them all."""
-        is_consistent = False
-        while not is_consistent:
-            is_consistent, was_searching = True, self.fitter.is_searching
-            for number, batch in enumerate(self.batches()):
-                while self.fitter.is_searching == was_searching and len(
-                    rows := self._refuting(number, batch)
-                ):
-                    is_consistent = False
-                    self.learn(source, batch, rows)
+        while self._learned_in_one_pass(source):
+            pass
+
+    def _learned_in_one_pass(self, source: str) -> bool:
+        has_learned, was_searching = False, self.fitter.is_searching
+        for number, batch in enumerate(self.batches()):
+            while len(rows := self._refuting(number, batch)):
+                self.learn(source, batch, rows)
+                has_learned = True
                 if self.fitter.is_searching != was_searching:
-                    break  # The search has brought new batches.
+                    return True  # The search has brought new batches, so the numbers have changed.
+        return has_learned
 
     def learn(self, source: str, batch: Answers, refuting: Array) -> None:
         """Take in some rows of a batch, and the simplest forms of those that the model gets wrong."""
@@ -134,9 +138,11 @@ class Loop(ABC):
 
     def refuting_rivals(self, batch: Answers, rivals: Sequence[Unit]) -> Array:
         """The rows of some cases on which a rival misses the answer."""
+        if not rivals:
+            return np.zeros(0, np.int64)
         missed = np.zeros(batch.size, bool)
         trees = [Variants.of(rival.datapath) for rival in rivals]
-        for start in range(0, batch.size if trees else 0, _CASES_PER_POOL):
+        for start in range(0, batch.size, _CASES_PER_POOL):
             rows = slice(start, start + _CASES_PER_POOL)
             pool = Pool(self.signature, batch.select(rows))
             for tree in trees:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mxemu.errors import InputError
-from mxemu.hardware.cases.vectors.triples import ADDEND
 from mxemu.hardware.fit.discovery.trees import PLAIN, nodes_of
 from mxemu.hardware.fit.pool import Pool, Variants, unit_of
 from mxemu.model.formats import Array, Format
@@ -24,8 +23,11 @@ from mxemu.model.rules.rule import FLUSH_SITES, FloatRule, Rule
 
 # Where several families give the bits, the simplest is the name.
 _SIMPLEST_FIRST = ("fma", "exact", "pairwise", "fused", "lowered", "late-add")
+# A rule cannot say that it has no cut or no floor, so its widest and its lowest stand for those.
 _NO_CUT = 48
 _NO_FLOOR = -1024
+# In a long chain nearly every sum could end a step, and the shortest are the likeliest.
+_MOST_STEPS_READ = 3
 # A reading that misses this share of the pool is of the wrong family.
 _HOPELESS = 0.6
 # A field is mended if it does better on this many of the wrong cases, and then on the whole pool.
@@ -41,8 +43,10 @@ def named_rules_like(tree: Datapath, pool: Pool) -> Iterator[Rule]:
     """The named rules, read off a tree, that give the pool's answers. The caller checks their NaN words."""
     nan_words = dict.fromkeys([tree.nan, *(case.word for case in tree.nans if case.word)])
     for rule, loss in _nearest_of_each_family(tree, pool):
+        if loss:
+            continue
         nan_fields = [field for field in rule.parameters() if field.endswith("nan")]
-        for words in () if loss else product(nan_words, repeat=len(nan_fields)):
+        for words in product(nan_words, repeat=len(nan_fields)):
             yield replace(rule, **dict(zip(nan_fields, words, strict=True)))
 
 
@@ -57,7 +61,9 @@ def nearest_named_tree(tree: Datapath, pool: Pool) -> Datapath | None:
             nearest = found
         if not nearest.loss:
             break
-    return nearest and replace(nearest.rule.datapath(pool.signature.d_format), nans=())
+    if nearest is None:
+        return None
+    return replace(nearest.rule.datapath(pool.signature.d_format), nans=())
 
 
 def _nearest_of_each_family(tree: Datapath, pool: Pool) -> Iterator[NamedRule]:
@@ -80,11 +86,10 @@ def _possible_steps(tree: Datapath) -> list[Datapath]:
     """A tree may hold several steps as one. So its first inner sums of c and a run of products count too."""
     steps = [tree]
     for node in nodes_of(tree)[:-1]:
-        term, leaves = node.term, node.leaves
-        if isinstance(term, Sum) and term.round and leaves == set(range(ADDEND, max(leaves) + 1)):
+        if isinstance(node.term, Sum) and node.could_end_a_step:
             with suppress(InputError):
-                steps.append(replace(tree, root=replace(term, **PLAIN), nans=()))
-    return steps[:3]
+                steps.append(replace(tree, root=replace(node.term, **PLAIN), nans=()))
+    return steps[:_MOST_STEPS_READ]
 
 
 def _reading(tree: Datapath, family: type[FloatRule], result: Format) -> Rule:
@@ -224,17 +229,24 @@ def _other_values(rule: Rule, name: str, tree: Datapath, k: int) -> list[Any]:
     if name.endswith("nan"):
         values = ()
     elif name == "flush":
-        values = [tuple(site for site in FLUSH_SITES if (site in now) != (site == x)) for x in FLUSH_SITES]
+        values = [_with_site_toggled(now, site) for site in FLUSH_SITES]
     elif name == "step":
         # No case can tell a step of k + 1 from a longer one.
         values = range(1, k + 2)
+    elif name == "group_run":
+        values = range(1, k + 1)
     elif name == "exponent_floor":
         values = [_NO_FLOOR, *(node.align.floor for node in tree.sums if node.align)]
     elif name.endswith(("_bits", "_cutoff")) and name != "carry_bits":
         values = [None, _NO_CUT, *_widths(tree)]
     else:
-        values = allowed[:k] if name == "group_run" else allowed
+        values = allowed
     return [value for value in dict.fromkeys(values) if value != now and value in allowed]
+
+
+def _with_site_toggled(flush: Sequence[str], toggled: str) -> tuple[str, ...]:
+    sites = set(flush) ^ {toggled}
+    return tuple(site for site in FLUSH_SITES if site in sites)
 
 
 def _widths(tree: Datapath) -> list[int]:

@@ -1,5 +1,7 @@
 """Which word a NaN result has, learned as an ordered list of causes."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +13,9 @@ from mxemu.model.formats import Array
 from mxemu.model.rules.datapath import Datapath, NanCase
 from mxemu.model.rules.rule import TreeRule
 
+_Cause = tuple[str, int | None]
+"""A NaN's source, and the one product that counts, if any."""
+
 
 def with_nans(tree: Datapath, signature: Signature, answers: Answers) -> Datapath | None:
     """The tree with the shortest list found that gives every NaN answer its word; None if none is found."""
@@ -21,17 +26,24 @@ def with_nans(tree: Datapath, signature: Signature, answers: Answers) -> Datapat
     def fits(tree: Datapath) -> bool:
         return bool((_words(tree, signature, nans.cases) == nans.d).all())
 
-    if len(words := np.unique(nans.d)) < 2:
+    words = np.unique(nans.d)
+    if len(words) < 2:
         return replace(tree, nans=(), nan=int(words[0]) if len(words) else tree.nan)
     if fits(tree):
         return tree
     for evidence in _single_steps(tree.step, signature, nans):
-        if (found := _greedy(tree, signature, evidence)) and fits(found):
-            for case in reversed(found.nans):
-                shorter = replace(found, nans=tuple(other for other in found.nans if other != case))
-                found = shorter if fits(shorter) else found
-            return found
+        found = _with_greedy_list(tree, signature, evidence)
+        if found and fits(found):
+            return _without_needless_causes(found, fits)
     return None
+
+
+def _without_needless_causes(tree: Datapath, fits: Callable[[Datapath], bool]) -> Datapath:
+    for case in reversed(tree.nans):
+        shorter = replace(tree, nans=tuple(other for other in tree.nans if other != case))
+        if fits(shorter):
+            tree = shorter
+    return tree
 
 
 def _words(tree: Datapath, signature: Signature, cases: Cases) -> Array:
@@ -39,62 +51,74 @@ def _words(tree: Datapath, signature: Signature, cases: Cases) -> Array:
 
 
 def _single_steps(step: int, signature: Signature, nans: Answers) -> list[Answers]:
-    """The cases whose specials all lie in one step, cut down to that step.
+    """The cases whose Inf and NaN operands all lie in one step, moved so that this step is the last.
 
-    Where that is not the last, they count only if later steps pass a NaN on. So there are two sets to try.
+    A moved case counts only if later steps pass a NaN on. So there are two sets to try: with and without.
     """
     cases, k = nans.cases, signature.k
-    special = np.zeros((cases.size, -(-k // step) * step), bool)
+    steps = math.ceil(k / step)
+    is_special = np.zeros((cases.size, steps * step), bool)
     for words, fmt in ((cases.a, signature.a_format), (cases.b, signature.b_format)):
-        special[:, :k] |= fmt.is_nan(words) | (fmt.magnitude(words) > fmt.largest_magnitude)
-    has_special = np.asarray(special.reshape(cases.size, -1, step).any(axis=2))
-    only_last = ~has_special[:, :-1].any(axis=1)
+        is_special[:, :k] |= fmt.is_nan(words) | (fmt.magnitude(words) > fmt.largest_magnitude)
+    has_special = np.asarray(is_special.reshape(cases.size, steps, step).any(axis=2))
+    only_in_last = ~has_special[:, :-1].any(axis=1)
+    unmoved = nans.select(only_in_last)
     if signature.scaling or k % step:
-        return [nans.select(only_last)]
-    # Each case is rotated by whole steps, until the step with its specials is the last.
-    rotation = np.where(only_last, 0, (has_special.argmax(axis=1) + 1) * step)
+        return [unmoved]
+
+    rotation = np.where(only_in_last, 0, (has_special.argmax(axis=1) + 1) * step)
     columns = (np.arange(k) + rotation[:, None]) % k
     moved = Cases(np.take_along_axis(cases.a, columns, 1), np.take_along_axis(cases.b, columns, 1), cases.c)
-    finite_c = signature.c_format.magnitude(cases.c) <= signature.c_format.largest_magnitude
-    can_move = (has_special.sum(axis=1) <= 1) & (only_last | finite_c)
-    return [Answers(moved, nans.d).select(can_move), nans.select(only_last)]
+    c_is_finite = signature.c_format.magnitude(cases.c) <= signature.c_format.largest_magnitude
+    can_move = (has_special.sum(axis=1) <= 1) & (only_in_last | c_is_finite)
+    return [Answers(moved, nans.d).select(can_move), unmoved]
 
 
-def _greedy(tree: Datapath, signature: Signature, nans: Answers) -> Datapath | None:
+def _with_greedy_list(tree: Datapath, signature: Signature, nans: Answers) -> Datapath | None:
     """Take the cause that accounts for the most cases without exception, and go on with the others."""
-    plain = signature.d_format.nan_word or 0
-    marker = plain + 1
+    plain_nan = signature.d_format.nan_word or 0
+    marker = plain_nan + 1
 
     def words_with(case: NanCase) -> Array:
-        return _words(replace(tree, nan=plain, nans=(case,)), signature, nans.cases)
+        return _words(replace(tree, nan=plain_nan, nans=(case,)), signature, nans.cases)
 
-    causes: list[tuple[str, int | None]] = [(source, None) for source in NanCase.allowed("source")]
-    if tree.step > 1:
-        causes += [(source, k) for k in range(tree.step) for source in ("a", "b", "invalid")]
     # The emulator itself tells where a cause applies: there a tree that lists only it gives the marker.
-    applies = {(source, k): words_with(NanCase(source, word=marker, k=k)) == marker for source, k in causes}
-    operands = [(source, k) for source, k in causes if source in ("a", "b", "c")]
-    is_quieted = {(source, k): words_with(NanCase(source, k=k)) == nans.d for source, k in operands}
+    applies: dict[_Cause, Array] = {}
+    keeps_payload: dict[_Cause, Array] = {}
+    for source, k in _causes(tree.step):
+        applies[source, k] = words_with(NanCase(source, word=marker, k=k)) == marker
+        if source in ("a", "b", "c"):
+            keeps_payload[source, k] = words_with(NanCase(source, k=k)) == nans.d
 
-    # An overflow may have made a NaN before the last step, or none in a case that was cut down.
-    left = signature.d_format.is_nan(words_with(NanCase("c")))
-    left &= ~applies["c", None] | signature.c_format.is_nan(nans.cases.c)
-    uncaused = left & ~np.any([*applies.values()], axis=0)
+    # Left out are the cases that lost their NaN when they were moved, and those in which an overflow made
+    # one before the last step.
+    unexplained = signature.d_format.is_nan(words_with(NanCase("c")))
+    unexplained &= ~applies["c", None] | signature.c_format.is_nan(nans.cases.c)
+    has_no_cause = unexplained & ~np.any([*applies.values()], axis=0)
+
     listed: list[NanCase] = []
-    while len(np.unique(nans.d[left])) > 1:
-        covered: dict[NanCase, int] = {}
-        for (source, k), caused in applies.items():
-            rows = np.flatnonzero(caused & left)
+    while len(np.unique(nans.d[unexplained])) > 1:
+        explained_by: dict[NanCase, int] = {}
+        for (source, k), is_caused in applies.items():
+            rows = np.flatnonzero(is_caused & unexplained)
             if not len(rows):
                 continue
-            if (source, k) in is_quieted and is_quieted[source, k][rows].all():
-                covered[NanCase(source, k=k)] = len(rows)
+            if (source, k) in keeps_payload and keeps_payload[source, k][rows].all():
+                explained_by[NanCase(source, k=k)] = len(rows)
             elif len(np.unique(nans.d[rows])) == 1:
-                covered[NanCase(source, word=int(nans.d[rows[0]]), k=k)] = len(rows)
-        if not covered:
+                explained_by[NanCase(source, word=int(nans.d[rows[0]]), k=k)] = len(rows)
+        if not explained_by:
             return None
-        best = max(covered, key=covered.__getitem__)
+        best = max(explained_by, key=explained_by.__getitem__)
         listed.append(best)
-        left &= ~applies[best.source, best.k]
-    rest = nans.d[uncaused if uncaused.any() else left]
-    return replace(tree, nans=tuple(listed), nan=int(rest[0]) if len(rest) else tree.nan)
+        unexplained &= ~applies[best.source, best.k]
+
+    other_words = nans.d[has_no_cause if has_no_cause.any() else unexplained]
+    return replace(tree, nans=tuple(listed), nan=int(other_words[0]) if len(other_words) else tree.nan)
+
+
+def _causes(step: int) -> list[_Cause]:
+    causes: list[_Cause] = [(source, None) for source in NanCase.allowed("source")]
+    if step > 1:
+        causes += [(source, k) for k in range(step) for source in ("a", "b", "invalid")]
+    return causes

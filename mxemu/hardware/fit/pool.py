@@ -3,6 +3,7 @@
 `emulate` decodes the cases and encodes the tree on every call, and most candidates fail on their first case.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -65,7 +66,7 @@ def code_of(name: str, value: Any) -> int:
 
 def unit_of(signature: Signature, rule: Rule, *, nan_payloads: bool = True) -> Unit:
     """A unit that follows a rule, and whose K is the fewest steps that cover a case."""
-    steps = -(-signature.k // rule.step)
+    steps = math.ceil(signature.k / rule.step)
     return Unit(
         arch="refined",
         instruction="dot",
@@ -143,7 +144,7 @@ class Pool:
         picks = np.arange(self.size) if picks is None else np.ascontiguousarray(picks)
         table, step = variants.table.copy(), int(variants.table["step"][-1])
         assert step <= self._longest_step, "the kernel would read beyond the padded cases"
-        steps = -(-self.signature.k // step)
+        steps = math.ceil(self.signature.k / step)
         losses = Losses(np.zeros(len(variants.values), np.int64), np.zeros(len(picks), np.int64))
         runs = _try_trees(
             table,
@@ -182,11 +183,13 @@ class Pool:
 @helper
 def _loss(found: int, wanted: int, any_zero: bool, fmt: Record) -> int:
     x, y = found & fmt.magnitude_mask, wanted & fmt.magnitude_mask
-    both_nan = min(x, y) > fmt.largest_magnitude + 1
+    infinity = fmt.largest_magnitude + 1
+    both_nan = min(x, y) > infinity
     if found == wanted or both_nan or (any_zero and x == 0):
         return 0
     signs_differ = (found ^ wanted) & fmt.sign_mask
-    distance = x | y if signs_differ else abs(x - y)
+    # In last places. Across zero it is about x + y, which could overflow; x | y has about as many bits.
+    distance = (x | y) if signs_differ else abs(x - y)
     return MISS + min(bit_length(distance) // 2, 2 * MISS)
 
 

@@ -32,6 +32,11 @@ class Freedom(NamedTuple):
     """A few units that fit too, and between them take the ends of every range."""
 
 
+class _Rival(NamedTuple):
+    rule: Rule
+    changed_fields: frozenset[str]
+
+
 class _Field(NamedTuple):
     label: str
     fitting: Sequence[Any]
@@ -44,32 +49,41 @@ def freedom_of(unit: Unit, pool: Pool, random: Generator) -> Freedom:
     found = _tree_fields(rule, pool, random) if isinstance(rule, TreeRule) else _named_fields(rule, pool)
     ranges: dict[str, Collection[Any]] = {}
     neighbours: list[Rule] = []
-    rivals: list[tuple[Rule, set[str]]] = []
+    rivals: list[_Rival] = []
     for field in found:
-        values = field.fitting
-        ranges[field.label] = _compact(values)
-        for value in values if len(values) <= _FEW_VALUES else (*values[:2], values[-1]):
-            if (neighbour := field.changed(rule, value)) != rule and _explains(neighbour, pool):
+        ranges[field.label] = _compact(field.fitting)
+        for value in _values_to_test(field.fitting):
+            neighbour = field.changed(rule, value)
+            if neighbour != rule and _explains(neighbour, pool):
                 neighbours.append(neighbour)
                 if not _added_to_a_rival(rivals, field, value, pool):
-                    rivals.append((neighbour, {field.label}))
+                    rivals.append(_Rival(neighbour, frozenset([field.label])))
 
     if not isinstance(rule, TreeRule):
         ranges["step"] = _with_longer_steps(rule, ranges["step"], pool.signature.k)
     if not pool.nan_words:
         ranges["nan"] = AnyNan(pool.signature.d_format)
     as_unit = partial(unit_of, pool.signature, nan_payloads=unit.nan_payloads)
-    return Freedom(ranges, list(map(as_unit, neighbours)), [as_unit(rival) for rival, _ in rivals])
+    return Freedom(ranges, list(map(as_unit, neighbours)), [as_unit(rival.rule) for rival in rivals])
 
 
-def _added_to_a_rival(rivals: list[tuple[Rule, set[str]]], field: _Field, value: Any, pool: Pool) -> bool:
+def _values_to_test(fitting: Sequence[Any]) -> Sequence[Any]:
+    """All of a few, or else the ends. The first may be None, so the second counts as an end too."""
+    if len(fitting) <= _FEW_VALUES:
+        return fitting
+    return fitting[0], fitting[1], fitting[-1]
+
+
+def _added_to_a_rival(rivals: list[_Rival], field: _Field, value: Any, pool: Pool) -> bool:
     """Each rival is run on all the answers, so one carries as many changes as it can."""
-    for index, (rival, labels) in enumerate(rivals):
-        if field.label not in labels:
-            with suppress(InputError):
-                if _explains(both := field.changed(rival, value), pool):
-                    rivals[index] = both, labels | {field.label}
-                    return True
+    for index, rival in enumerate(rivals):
+        if field.label in rival.changed_fields:
+            continue
+        with suppress(InputError):
+            both = field.changed(rival.rule, value)
+            if _explains(both, pool):
+                rivals[index] = _Rival(both, rival.changed_fields | {field.label})
+                return True
     return False
 
 
@@ -124,7 +138,7 @@ def _with_longer_steps(rule: Rule, steps: Collection[int], k: int) -> Collection
 
 def _tree_fields(rule: TreeRule, pool: Pool, random: Generator) -> Iterator[_Field]:
     for label, places, name, values in _tree_choices(Anatomy(rule.tree, pool.signature, random)):
-        explains = pool.explained_by_each(Move(rule.tree, ((places, name, values),)).variants())
+        explains = pool.explained_by_each(Move.over(rule.tree, places, {name: values}).variants())
         fitting = [values[index] for index in np.flatnonzero(explains).tolist()]
         if len(fitting) > 1:
             yield _Field(label, fitting, partial(_with_tree_value, places, name))

@@ -24,6 +24,7 @@ _ORIGINS = {
     "unknown": "The answers came from a function, whose origin is unknown.",
 }
 
+# The short report fits one screen: its columns, its lines of the tree, and its open fields.
 _WIDTH = 78
 _MOST_LINES = 14
 _MOST_OPEN = 6

@@ -1,5 +1,6 @@
 """Makes failing cases minimal. Variants are tried in batches, since each question may start a process."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,7 @@ from mxemu.hardware.cases.dot_products import Cases, Signature, as_lines
 from mxemu.hardware.cases.suites import columns
 from mxemu.model.formats import Array, Format
 
+# A long case loses its products in blocks, so that it has no more variants than a short one.
 _MOST_BLOCKS = 64
 
 
@@ -38,7 +40,7 @@ def _variants(signature: Signature, line: Array) -> Array:
     k, variants = signature.k, []
     # Without a block of its products, for blocks that double in size.
     used = np.flatnonzero(line[:k] | line[k : 2 * k])
-    size = -(-len(used) // _MOST_BLOCKS)
+    size = math.ceil(len(used) / _MOST_BLOCKS)
     while 0 < size <= len(used):
         for start in range(0, len(used), size):
             block = used[start : start + size]

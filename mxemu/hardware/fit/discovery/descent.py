@@ -1,5 +1,6 @@
 """Local search for a tree that explains a pool of cases. Here every NaN equals every other."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from numpy.random import Generator
 
 from mxemu.errors import InputError
 from mxemu.hardware.fit.discovery.moves import Anatomy, Move
+from mxemu.hardware.fit.discovery.race import Race
 from mxemu.hardware.fit.discovery.reshaping import irregular_shapes, regular_shapes
 from mxemu.hardware.fit.discovery.simplifying import simpler, single_removals
 from mxemu.hardware.fit.discovery.trees import (
@@ -41,11 +43,21 @@ _CAREFUL_SAMPLE = 64
 _LARGE_GAIN = 0.8
 # A move that promises to leave less than this share of the loss ends a sweep.
 _DECISIVE = 0.1
-# The most changes that one sweep combines, and the most moves and values that one drift tries.
+# While more than this share of the cases is wrong, a sum that is needed hardly shows in the loss.
+_TOO_FAR_TO_SIMPLIFY = 0.25
+# Combining a change with the others runs the whole pool, so a sweep combines only its best so many.
 _MOST_WINNERS = 24
-_DRIFTS = 16
+# A drift tries so many moves, and so many trees of each.
+_DRIFT_TRIES = 16
+# In each round of an escape, a case that is still wrong counts so many times more.
+_ESCAPE_FACTOR = 4
 # Building a move takes about as long as running this many rows of a table.
 _WORK_PER_MOVE = 20_000
+
+
+def _markup(complexity: float) -> float:
+    """The factor by which so much complexity raises a loss."""
+    return math.pow(1 + _PRICE, complexity)
 
 
 class Scored(NamedTuple):
@@ -56,9 +68,13 @@ class Scored(NamedTuple):
     complexity: float
 
     @property
+    def priced_loss(self) -> float:
+        return self.loss * _markup(self.complexity)
+
+    @property
     def rank(self) -> tuple[float, float]:
-        """Lower is better."""
-        return self.loss * (1 + _PRICE) ** self.complexity, self.complexity
+        """Lower is better. Of trees without any loss, the simpler wins."""
+        return self.priced_loss, self.complexity
 
 
 def better(incumbent: Scored, challenger: Scored) -> Scored:
@@ -70,14 +86,6 @@ class _Promise(NamedTuple):
 
     rank: float
     tree: Datapath
-
-
-class _Heat(NamedTuple):
-    """One stage of a race: the wrong and the right cases run by its end, and the trees that go on."""
-
-    wrong_cases: int
-    right_cases: int
-    going_on: int
 
 
 class Descent:
@@ -101,18 +109,22 @@ class Descent:
         return Scored(tree, losses, int(losses @ self._weights), complexity(tree))
 
     def descend(self, tree: Datapath, tiers: Sequence[Tier], *, careful: bool = False) -> Scored:
-        """Go through the tiers, and back to the first after any large gain, until none gains."""
+        """Go through the tiers, and back to the first after any large gain, until none gains.
+
+        A careful descent then goes through them once more, with a larger sample of the wrong cases.
+        """
         now, sample = self.scored(tree), _QUICK_SAMPLE
         tier = idle_sweeps = 0
         while now.loss and not self.spent:
             before = now.loss
-            # While most cases are wrong, a sum that is needed hardly shows in the loss, and would be removed.
-            if tiers[tier] is not simpler or np.count_nonzero(now.losses) <= self._pool.size / 4:
+            is_far = np.count_nonzero(now.losses) > _TOO_FAR_TO_SIMPLIFY * self._pool.size
+            if not (is_far and tiers[tier] is simpler):
                 now = self.sweep(now, tiers[tier], sample)
             idle_sweeps = 0 if now.loss < before else idle_sweeps + 1
             tier = 0 if now.loss < _LARGE_GAIN * before else (tier + 1) % len(tiers)
             if idle_sweeps >= len(tiers):
-                if not careful or sample == _CAREFUL_SAMPLE or np.count_nonzero(now.losses) <= sample:
+                can_look_closer = sample < _CAREFUL_SAMPLE and sample < np.count_nonzero(now.losses)
+                if not (careful and can_look_closer):
                     break
                 idle_sweeps, sample = 0, _CAREFUL_SAMPLE
         return now
@@ -121,7 +133,7 @@ class Descent:
         """Let the cases that stay wrong count more and more, until mending them is worth breaking others."""
         now = stuck
         for _ in range(rounds):
-            self._weights[now.losses > 0] *= 4
+            self._weights[now.losses > 0] *= _ESCAPE_FACTOR
             now = self.descend(now.tree, EVERYTHING)
         self._weights[:] = 1
         return self.descend(now.tree, EVERYTHING)
@@ -139,9 +151,9 @@ class Descent:
         """Make changes that do no harm, since a case may need one of them as well as another."""
         tree = stuck.tree
         moves = list(shared_fields(Anatomy(tree, self._pool.signature, self._random)))
-        for index in self._random.permutation(len(moves))[:_DRIFTS]:
+        for index in self._random.permutation(len(moves))[:_DRIFT_TRIES]:
             variants = moves[index].variants()
-            tried = self._random.permutation(len(variants.values))[:_DRIFTS]
+            tried = self._random.permutation(len(variants.values))[:_DRIFT_TRIES]
             losses = self._pool.losses(variants.only(tried), self._pool.order, stuck.loss).by_tree
             harmless = tried[losses <= stuck.loss]
             if len(harmless):
@@ -165,17 +177,11 @@ class Descent:
             if tier is simpler:
                 if promise := self._if_simpler(start, move):
                     winners.append(promise)
-                continue
-            allowed = move.without(self._banned)
-            if (
-                start.loss
-                and not self.spent
-                and allowed
-                and (promise := self._race(start, allowed, wrong, sample))
-            ):
+            elif promise := self._if_better(start, move, wrong, sample):
                 winners.append(promise)
-                if promise.rank < _DECISIVE * start.rank[0]:
+                if promise.rank < _DECISIVE * start.priced_loss:
                     break
+
         now = start
         for promise in sorted(winners, key=lambda promise: promise.rank)[:_MOST_WINNERS]:
             with suppress(InputError):
@@ -191,63 +197,25 @@ class Descent:
     def _if_simpler(self, now: Scored, move: Move) -> _Promise | None:
         """The move's tree, if the complexity that it saves is worth the loss that it adds."""
         saved = now.complexity - complexity(move.tree)
-        if saved < 1e-9:
+        if saved < 1e-9:  # Equal complexities may differ by a rounding error.
             return None
-        worth = (1 + _PRICE) ** saved
+        worth = _markup(saved)
         limit = int(now.loss * worth)
         loss = self._pool.losses(move.variants(), self._pool.order, limit, self._weights).by_tree[0]
         # Among trees without any loss, the one that saves most comes first.
         return _Promise(loss / worth - saved, move.tree) if loss <= limit else None
 
-    def _race(self, now: Scored, move: Move, wrong: Array, sample: int) -> _Promise | None:
-        """The best tree of a grid, judged on growing samples of the cases now wrong and now right.
-
-        A tree drops out once the loss that it would mend, scaled up to all wrong cases, is no more than the
-        harm that it has done to right ones.
-        """
-        pool, weights, variants = self._pool, self._weights, move.variants()
-        if len(wrong) <= 8 * sample:
-            # With so few wrong cases a small harm decides, so the finalists run the whole pool.
-            heats = [
-                _Heat(sample, 2 * sample, 48),
-                _Heat(8 * sample, 16 * sample, 12),
-                _Heat(0, pool.size, 1),
-            ]
-        else:
-            heats = [_Heat(sample, 2 * sample, 48), _Heat(8 * sample, 16 * sample, 1)]
-        alive = np.arange(len(variants.values))
-        mended, harm = np.zeros((2, len(alive)))
-        seen_wrong = seen_right = 0
-        right = None
-        for heat in heats:
-            picks = wrong[seen_wrong : heat.wrong_cases]
-            if len(picks):
-                before = int(now.losses[picks] @ weights[picks])
-                limit = before + int(mended[alive].max())
-                mended[alive] += before - pool.losses(variants.only(alive), picks, limit, weights).by_tree
-                seen_wrong += len(picks)
-            gain = mended * len(wrong) / seen_wrong
-            alive = alive[gain[alive] > harm[alive]]
-            if not len(alive):
-                return None
-
-            if right is None:
-                right = pool.order[now.losses[pool.order] == 0]
-            picks = right[seen_right : heat.right_cases]
-            if len(picks):
-                losses = pool.losses(variants.only(alive), picks, int(gain[alive].max()), weights)
-                pool.promote(picks[losses.by_case > 0])
-                harm[alive] += losses.by_tree
-                seen_right += len(picks)
-            # The sharpest cases come first, so the rest will add less harm than their number suggests.
-            net_gain = gain - harm * np.sqrt(len(right) / max(seen_right, 1))
-            alive = alive[gain[alive] > harm[alive]]
-            alive = alive[np.argsort(-net_gain[alive], kind="stable")[: heat.going_on]]
-            if not len(alive):
-                return None
+    def _if_better(self, now: Scored, move: Move, wrong: Array, sample: int) -> _Promise | None:
+        """The best tree of the move's grid, if it promises to mend more than it harms."""
+        allowed = move.without(self._banned)
+        if not now.loss or self.spent or not allowed:
+            return None
+        winner = Race(self._pool, allowed.variants(), now.losses, self._weights, wrong).run(sample)
+        if winner is None:
+            return None
         try:
-            tree = move.choice(int(alive[0]))
+            tree = allowed.choice(winner.choice)
         except InputError:
             return None
-        expected_loss = max(now.loss - net_gain[alive[0]], 1)
-        return _Promise(expected_loss * (1 + _PRICE) ** complexity(tree), tree)
+        expected_loss = max(now.loss - winner.gain, 1)
+        return _Promise(expected_loss * _markup(complexity(tree)), tree)

@@ -36,21 +36,31 @@ _SMALL_TREE = 4
 _MOST_SCOPES = 13
 
 
+class Edit(NamedTuple):
+    """A field of the terms at some places, and the values to try in it."""
+
+    places: Places
+    name: str
+    values: Sequence[Any]
+
+
 class Move(NamedTuple):
     tree: Datapath
-    edits: tuple[tuple[Places, str, Sequence[Any]], ...] = ()
-    """Where, which field, and its values. The grid is every combination of them."""
+    edits: tuple[Edit, ...] = ()
+    """The grid is every combination of their values."""
 
     @classmethod
     def over(cls, tree: Datapath, places: Places, grid: Grid) -> "Move":
-        return cls(tree, tuple((places, name, values) for name, values in grid.items()))
+        return cls(tree, tuple(Edit(places, name, values) for name, values in grid.items()))
 
     def variants(self) -> Variants:
         """The whole grid, as the pool's kernel takes it. An edit's value goes into the cell of each place."""
-        codes = _codes(tuple((name, tuple(values)) for _, name, values in self.edits))
-        cells = [cells_of(places, name) for places, name, _ in self.edits]
-        columns = np.repeat(np.arange(len(cells)), [len(some) for some in cells])
-        return Variants(encode(self.tree), np.concatenate([np.zeros(0, np.int64), *cells]), codes[:, columns])
+        if not self.edits:
+            return Variants.of(self.tree)
+        codes = _codes(tuple((edit.name, tuple(edit.values)) for edit in self.edits))
+        cells = np.concatenate([cells_of(edit.places, edit.name) for edit in self.edits])
+        code_for_each_cell = np.repeat(codes, [len(edit.places) for edit in self.edits], axis=1)
+        return Variants(encode(self.tree), cells, code_for_each_cell)
 
     def choice(self, index: int) -> Datapath:
         """One tree of the grid. Raises InputError if it is no datapath."""
@@ -62,8 +72,8 @@ class Move(NamedTuple):
 
     def without(self, banned: str) -> "Move | None":
         """The move that leaves a field alone; None if it is all about that field, or about its part."""
-        edits = tuple(edit for edit in self.edits if edit[1] != banned)
-        sets_its_part = any(name.startswith(f"{banned}.") for _, name, _ in edits)
+        edits = tuple(edit for edit in self.edits if edit.name != banned)
+        sets_its_part = any(edit.name.startswith(f"{banned}.") for edit in edits)
         if self.edits and (sets_its_part or not edits):
             return None
         return self._replace(edits=edits)
@@ -93,23 +103,28 @@ class Anatomy:
         def role(place: int) -> Hashable:
             """Sums on c's way to the result either add or only round. The others go by their height."""
             node = self.nodes[place]
-            kind = ("adds" if len(node.children) > 1 else "rounds") if self.has_c(place) else node.height
-            return place == self.root, kind
+            is_last = place == self.root
+            if self.has_c(place):
+                return is_last, "adds" if len(node.children) > 1 else "rounds"
+            return is_last, node.height
 
-        kinds: list[Callable[[int], Hashable]] = [
-            lambda place: None,
+        likenesses: list[Callable[[int], Hashable]] = [
             lambda place: place == self.root,
             self.has_c,
             lambda place: len(self.nodes[place].children) > 1,
             role,
             lambda place: (self.sums[place].align, self.sums[place].round),
-            lambda place: place if len(self.sums) <= _SMALL_TREE else None,
         ]
-        scopes = dict.fromkeys(scope for kind in kinds for scope in grouped(self.sums, kind))
+        scopes = [tuple(self.sums)]
+        for likeness in likenesses:
+            scopes += grouped(self.sums, likeness)
+        if len(self.sums) <= _SMALL_TREE:
+            scopes += [(place,) for place in self.sums]
+        scopes = list(dict.fromkeys(scopes))
         # The sums of a long chain differ in height, yet are no likelier to be apart than any others.
         if len(scopes) > _MOST_SCOPES:
             return [scope for scope in scopes if len(scope) > 1 or scope == (self.root,)]
-        return list(scopes)
+        return scopes
 
     @property
     def singles(self) -> list[Places]:
@@ -126,7 +141,7 @@ class Anatomy:
     def terms_of(self, scope: Iterable[int]) -> Places:
         return tuple(term for place in scope for term in self.nodes[place].children)
 
-    def some(self, choices: Sequence[Item], most: int) -> list[Item]:
+    def sample(self, choices: Sequence[Item], most: int) -> list[Item]:
         return [choices[index] for index in self._random.permutation(len(choices))[:most]]
 
     def roundings(self, *, last: bool) -> Grid:
@@ -134,7 +149,9 @@ class Anatomy:
         return {"round.bits": (None, *widths), "round.mode": Round.allowed("mode")}
 
     def overflows(self, *, last: bool) -> list[str]:
-        return [over for over in Round.allowed("over") if over != "wrap" and not (last and over == "none")]
+        """Only integers wrap, and the last sum's result must fit d's format."""
+        impossible = ("wrap", "none") if last else ("wrap",)
+        return [over for over in Round.allowed("over") if over not in impossible]
 
     def floors(self) -> tuple[int | None, ...]:
         """A floor lower than these lies more than any width below d's range, and cannot show."""
@@ -159,7 +176,7 @@ def grouped(places: Iterable[int], kind: Callable[[int], Hashable]) -> list[Plac
     return [tuple(group) for group in groups.values()]
 
 
-def valid(make: Callable[..., Datapath], *arguments: Any, **options: Any) -> list[Datapath]:
+def if_valid(make: Callable[..., Datapath], *arguments: Any, **options: Any) -> list[Datapath]:
     """The tree that a function makes, or none if that is no datapath."""
     try:
         return [make(*arguments, **options)]

@@ -9,26 +9,27 @@ import numpy as np
 from numpy.random import Generator
 
 from mxemu.hardware.answers.sets import Answers
-from mxemu.hardware.fit.discovery.descent import EVERYTHING, FIELDS, REGULAR, Descent, Scored, better
+from mxemu.hardware.fit.discovery.descent import EVERYTHING, FIELDS, REGULAR, Descent, Scored, Tier, better
 from mxemu.hardware.fit.discovery.moves import inner_round
-from mxemu.hardware.fit.discovery.shape import Nesting, first_step, one_sum, seen_steps, usual_shapes
+from mxemu.hardware.fit.discovery.shape import Classes, Nesting, likely_shapes, other_shapes
 from mxemu.hardware.fit.discovery.trees import complexity, options_of, tree_of
 from mxemu.hardware.fit.discovery.tuning import first_fit
 from mxemu.hardware.fit.pool import Pool
-from mxemu.model.rules.datapath import MAX_STEP, Datapath
+from mxemu.model.rules.datapath import Datapath
 
 # The rows of tables that one search may run, and all the searches of a run. A billion take some 10 seconds.
 _WORK_PER_SEARCH = 1.5e9
-_WORK = 6e9
+_WORK_PER_RUN = 6e9
 _WORK_TO_SIMPLIFY = 5e8
 # A tree that misses this share of the pool more likely has the wrong shape than a wrong field.
 _FAR = 0.08
 # The complexity that a tree may gain in one search before a fresh start competes with it.
 _GROWTH = 1.5
-# Chains and balanced trees longer than this are slow to fit, so they are tried only if the clues show them.
-_LONGEST_GUESSED_CHAIN = 16
+# A stalled search tries so many fresh starts at a time, and so many drifts, which are random.
+_RESTARTS = 2
+_DRIFTS = 2
 # The fields that most often stand in for others.
-_RARE = (
+_STAND_INS = (
     "offset",
     "bits",
     "drop",
@@ -46,8 +47,7 @@ class Clues(NamedTuple):
     easy: Answers
     """Cases that depend on few fields. They are the first pool."""
     shape: Nesting
-    classes: Sequence[Sequence[int]]
-    """Sets of products whose places make no difference."""
+    classes: Classes
     ask_about_nans: Callable[[int], Answers]
     """For a step's length, cases that show which NaN wins."""
 
@@ -78,7 +78,7 @@ class TreeSearch:
 
     def refit(self) -> tuple[Datapath, bool]:
         """The best tree that one more search finds, and whether it explains the pool."""
-        descent = Descent(self._pool, self._random, min(_WORK_PER_SEARCH, _WORK - self._pool.work))
+        descent = Descent(self._pool, self._random, min(_WORK_PER_SEARCH, _WORK_PER_RUN - self._pool.work))
         found = descent.simplest(self._searched(descent))
         self._failures = self._failures + 1 if found.loss else 0
         self.tree = found.tree
@@ -94,7 +94,7 @@ class TreeSearch:
         self._is_simplified = True
         descent = Descent(self._pool, self._random, _WORK_TO_SIMPLIFY)
         best = first = descent.scored(self.tree)
-        for name in _RARE:
+        for name in _STAND_INS:
             if name in options_of(best.tree):
                 found = descent.do_without(best.tree, name, REGULAR)
                 if not found.loss:
@@ -107,100 +107,128 @@ class TreeSearch:
     def _searched(self, descent: Descent) -> Scored:
         """Go on from the last tree. Where that stalls, try ever bolder ways out."""
         # After a failure, the starts that it tried are passed over.
-        starts = islice(self._starts(descent), 2 * self._failures, None)
+        starts = islice(self._starts(descent), _RESTARTS * self._failures, None)
         first = self.tree or next(starts)
         self._first_start = self._first_start or first
-        best = descent.descend(first, REGULAR)
-        tried: set[tuple[Datapath, str]] = set()
 
-        # These read `best` as it stands each time that they are resumed.
-        def afresh() -> Iterator[Scored]:
-            for start in islice(starts, 2 + self._failures):
-                found = descent.descend(start, REGULAR)
-                yield (
-                    descent.descend(found.tree, EVERYTHING, careful=True) if found.loss < best.loss else found
-                )
-
-        def without_each_option(tree: Datapath) -> Iterator[Scored]:
-            for name in self._random.permutation([*options_of(best.tree)]).tolist():
-                if (tree, name) not in tried and name in options_of(best.tree):
-                    tried.add((tree, name))
-                    yield descent.do_without(tree, name, REGULAR if self._failures else FIELDS)
-
-        def as_suggested() -> Iterator[Scored]:
-            if (best.tree, "") not in tried:
-                tried.add((best.tree, ""))
-                if suggested := self._suggest(best.tree):
-                    yield descent.descend(suggested, FIELDS)
-
-        def ways_out() -> Iterator[Scored]:
+        attempt = _Attempt(descent, first, starts, self._random, self._failures)
+        if self._first_start is not first and not self._failures:
             # The first pool may have had no need of sums that the clues showed, and that this one needs.
-            if self._first_start and self._first_start is not first and not self._failures:
-                yield descent.descend(self._first_start, REGULAR)
-            for _ in range(1 + self._failures):
-                yield from as_suggested()
-                is_far = np.count_nonzero(best.losses) > _FAR * self._pool.size
-                if is_far:
-                    yield from afresh()
-                yield from without_each_option(best.tree)
-                if self.tree:
-                    # A change that gained at once may have led astray, so the last tree is tried too.
-                    yield from without_each_option(self.tree)
-                yield descent.descend(best.tree, EVERYTHING, careful=True)
-                yield from as_suggested()
-                yield descent.drift(best)
-                yield descent.drift(best)
-                if not is_far:
-                    yield from afresh()
-                yield descent.escape(best, rounds=1 + self._failures)
+            attempt.descend(self._first_start, REGULAR)
+        for _ in range(1 + self._failures):
+            self._try_ways_out(attempt)
 
-        ways = ways_out()
-        while best.loss and not descent.spent and (found := next(ways, None)):
-            best = better(best, found)
+        best = attempt.best
         # A tree that grew to meet new cases may only be patching a bad start.
         has_grown = self.tree is not None and best.complexity > complexity(first) + _GROWTH
         if has_grown and not best.loss and (start := next(starts, None)):
             best = better(best, descent.descend(start, REGULAR))
         return best
 
+    def _try_ways_out(self, attempt: "_Attempt") -> None:
+        """The cheapest first. Once the attempt is over, the rest do nothing."""
+        attempt.follow(self._suggest)
+        is_far = np.count_nonzero(attempt.best.losses) > _FAR * self._pool.size
+        if is_far:
+            attempt.restart()
+        attempt.drop_each_option(attempt.best.tree)
+        if self.tree:
+            # A change that gained at once may have led astray, so the last search's tree is tried too.
+            attempt.drop_each_option(self.tree)
+        attempt.descend(attempt.best.tree, EVERYTHING, careful=True)
+        attempt.follow(self._suggest)
+        attempt.drift()
+        if not is_far:
+            attempt.restart()
+        attempt.escape()
+
     def _starts(self, descent: Descent) -> Iterator[Datapath]:
-        """The guesses and the shapes that the clues show, best first; then the same of the usual shapes."""
+        """The shapes that the clues show and the guesses, best first; then the usual shapes, best first."""
         signature = self._pool.signature
-        nan, inner = signature.d_format.nan_word or 0, inner_round(signature)
+        likely = likely_shapes(signature, self._clues.shape, self._clues.classes)
+        others = other_shapes(signature, self._clues.shape, self._clues.classes)
+        others = [shape for shape in others if shape not in likely]
         guessed = [descent.scored(tree) for tree in self._guesses]
-        for shapes in filter(None, self._likely_and_other_shapes()):
-            fitted: list[Scored] = []
-            for shape in shapes:
-                if any(not scored.loss for scored in (*fitted, *guessed)):
-                    break
-                fitted.append(descent.sweep(descent.scored(tree_of(shape, nan, inner)), first_fit))
-            ranked = sorted([*fitted, *guessed], key=lambda scored: scored.rank)
-            yield from (scored.tree for scored in ranked[: len(shapes) + 1])
-            guessed = []
+        for shapes in (likely, others):
+            if shapes:
+                yield from self._best_first(descent, shapes, guessed)
+                guessed = []
 
-    def _likely_and_other_shapes(self) -> tuple[list[Nesting], list[Nesting]]:
-        """Shapes of one step. The clues show how a whole case is added, but not always where a step ends."""
-        signature, shape, classes = self._pool.signature, self._clues.shape, self._clues.classes
-        k = min(signature.k, MAX_STEP)
-        seen = seen_steps(shape)
-        steps = [step for step in range(1, k + 1) if k % step == 0]
-        # A step may also end with the first group.
-        steps += [max(members) + 1 for members in classes if len(members) > 1][:1]
+    def _best_first(self, descent: Descent, shapes: list[Nesting], guessed: list[Scored]) -> list[Datapath]:
+        """Give each shape its best widths, and rank those trees with the guesses. Few guesses are kept."""
+        signature = self._pool.signature
+        fitted: list[Scored] = []
+        for shape in shapes:
+            if any(not scored.loss for scored in (*fitted, *guessed)):
+                break
+            tree = tree_of(shape, signature.d_format.nan_word or 0, inner_round(signature))
+            fitted.append(descent.sweep(descent.scored(tree), first_fit))
+        ranked = sorted([*fitted, *guessed], key=lambda scored: scored.rank)
+        return [scored.tree for scored in ranked[: len(shapes) + 1]]
 
-        if shape != one_sum(k):
-            likely_steps = sorted({*seen[:2], *(step for step in seen if k % step == 0)})
-        elif first_step(shape, k, classes) != shape:
-            # Only the exchanges showed anything, and they may have shown groups or steps.
-            likely_steps = steps
-        else:
-            likely_steps = []
-        likely = [first_step(shape, step, classes) for step in likely_steps]
-        if signature.scaling and shape == one_sum(k) and signature.scaling.block < k:
-            # Products under one scale lie too close for cancellation to show that they meet first.
-            block = signature.scaling.block
-            likely.append(first_step(shape, k, [range(start, start + block) for start in range(0, k, block)]))
 
-        others = [first_step(shape, step, groups) for step in (*steps, *seen) for groups in (classes, ())]
-        for step in steps:
-            others += usual_shapes(step) if step <= _LONGEST_GUESSED_CHAIN else [one_sum(step)]
-        return list(dict.fromkeys(likely)), [other for other in dict.fromkeys(others) if other not in likely]
+class _Attempt:
+    """One search: the best tree so far, and the ways out of a descent that has stalled."""
+
+    def __init__(
+        self, descent: Descent, first: Datapath, starts: Iterator[Datapath], random: Generator, failures: int
+    ) -> None:
+        """The more searches have failed before this one, the harder each way out tries."""
+        self.best = descent.descend(first, REGULAR)
+        self._descent = descent
+        self._starts = starts
+        self._random = random
+        self._failures = failures
+        self._dropped: set[tuple[Datapath, str]] = set()
+        self._followed: set[Datapath] = set()
+
+    @property
+    def _is_over(self) -> bool:
+        return not self.best.loss or self._descent.spent
+
+    def _keep_if_better(self, found: Scored) -> None:
+        self.best = better(self.best, found)
+
+    def descend(self, tree: Datapath, tiers: Sequence[Tier], *, careful: bool = False) -> None:
+        if not self._is_over:
+            self._keep_if_better(self._descent.descend(tree, tiers, careful=careful))
+
+    def follow(self, suggest: Callable[[Datapath], Datapath | None]) -> None:
+        """Go on from the tree that is suggested for the best one."""
+        if self._is_over or self.best.tree in self._followed:
+            return
+        self._followed.add(self.best.tree)
+        if suggested := suggest(self.best.tree):
+            self._keep_if_better(self._descent.descend(suggested, FIELDS))
+
+    def restart(self) -> None:
+        """Descend from the next few starts. One that beats the best tree goes on with every kind of move."""
+        for _ in range(_RESTARTS + self._failures):
+            start = None if self._is_over else next(self._starts, None)
+            if start is None:
+                return
+            found = self._descent.descend(start, REGULAR)
+            if found.loss < self.best.loss:
+                found = self._descent.descend(found.tree, EVERYTHING, careful=True)
+            self._keep_if_better(found)
+
+    def drop_each_option(self, tree: Datapath) -> None:
+        """Make a tree do without each optional field that the best one uses, one field at a time."""
+        if self._is_over:
+            return
+        tiers = REGULAR if self._failures else FIELDS
+        for name in self._random.permutation(list(options_of(self.best.tree))).tolist():
+            if self._is_over:
+                return
+            if (tree, name) not in self._dropped and name in options_of(self.best.tree):
+                self._dropped.add((tree, name))
+                self._keep_if_better(self._descent.do_without(tree, name, tiers))
+
+    def drift(self) -> None:
+        for _ in range(_DRIFTS):
+            if not self._is_over:
+                self._keep_if_better(self._descent.drift(self.best))
+
+    def escape(self) -> None:
+        if not self._is_over:
+            self._keep_if_better(self._descent.escape(self.best, rounds=1 + self._failures))

@@ -6,7 +6,7 @@ misses: two products can swap places unnoticed only if they enter one sum in the
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
@@ -30,8 +30,25 @@ Nesting: TypeAlias = "int | tuple[Nesting, ...]"
 """A product's k, ADDEND, or the terms of a sum."""
 
 Ask = Callable[[Cases], Answers]
-_Meetings = dict[Triple, tuple[int, int, int]]
-"""For each triple that was asked about: how many answers say so, and the two terms that meet first."""
+Classes = Sequence[Sequence[int]]
+"""Sets of products whose places make no difference."""
+
+# Chains and balanced trees longer than this are slow to fit, so they are tried only if the answers show them.
+_LONGEST_GUESSED_CHAIN = 16
+# So few cases tell most products apart, which spares asking the rest about those.
+_FIRST_EXCHANGES = 64
+
+
+class _Meeting(NamedTuple):
+    """Of three leaves, the two that are added first."""
+
+    margin: int
+    """How many more answers speak for this pair than for the next likeliest."""
+    one: int
+    other: int
+
+
+_Meetings = dict[Triple, _Meeting]
 
 
 def asked_shape(signature: Signature, random: Generator, ask: Ask) -> tuple[Nesting, list[list[int]]]:
@@ -43,7 +60,7 @@ def asked_shape(signature: Signature, random: Generator, ask: Ask) -> tuple[Nest
         triples = [(leaves[0], *pair) for pair in combinations(leaves[1:], 2)]
         triples = [triple for triple in triples if triple not in meetings]
         if triples and gaps(signature):
-            returns = sum(_returns(signature, triples, gap, ask) for gap in gaps(signature))
+            returns = sum(_tiny_term_returns(signature, triples, gap, ask) for gap in gaps(signature))
             meetings.update(_meetings(triples, np.asarray(returns)))
 
     shape = _built(_leaves(signature), meetings, survey)
@@ -83,14 +100,15 @@ def witnesses(signature: Signature, shape: Nesting) -> list[Cases]:
     return [triple_cases(signature, triples, gap) for gap in gaps(signature)[::2] if triples]
 
 
-def first_step(shape: Nesting, step: int, classes: Sequence[Sequence[int]]) -> Nesting:
+def first_step(shape: Nesting, step: int, classes: Classes) -> Nesting:
     """A shape without the products from k = step on, and with each class that is part of a sum as a group."""
     if isinstance(shape, int):
         return shape if shape < step else ()
     terms = [x for x in (first_step(term, step, classes) for term in shape) if x != ()]
     products = [x for x in terms if isinstance(x, int) and x != ADDEND]
     for members in classes:
-        if 1 < len(group := tuple(k for k in members if k in products)) < len(products):
+        group = tuple(k for k in members if k in products)
+        if 1 < len(group) < len(products):
             terms = [group if x == group[0] else x for x in terms if x not in group[1:]]
     return terms[0] if len(terms) == 1 else tuple(terms)
 
@@ -101,11 +119,48 @@ def seen_steps(shape: Nesting) -> list[int]:
     return [leaves[-1] + 1 for leaves in found if leaves == list(range(ADDEND, leaves[-1] + 1))]
 
 
-def one_sum(step: int) -> Nesting:
+def likely_shapes(signature: Signature, shape: Nesting, classes: Classes) -> list[Nesting]:
+    """Shapes of one step. The answers show how a whole case is added, but not always where a step ends."""
+    k = min(signature.k, MAX_STEP)
+    if shape != _one_sum(k):
+        seen = seen_steps(shape)
+        steps = sorted({*seen[:2], *(step for step in seen if k % step == 0)})
+    elif first_step(shape, k, classes) != shape:
+        # Only the exchanges showed anything, and they may have shown groups or steps.
+        steps = _plausible_steps(k, classes)
+    else:
+        steps = []
+    shapes = [first_step(shape, step, classes) for step in steps]
+    if signature.scaling and shape == _one_sum(k) and signature.scaling.block < k:
+        # Products under one scale lie too close for cancellation to show that they meet first.
+        block = signature.scaling.block
+        shapes.append(first_step(shape, k, [range(start, start + block) for start in range(0, k, block)]))
+    return list(dict.fromkeys(shapes))
+
+
+def other_shapes(signature: Signature, shape: Nesting, classes: Classes) -> list[Nesting]:
+    """For every plausible step: the shape with and without its groups, and the shapes that chips have."""
+    steps = _plausible_steps(min(signature.k, MAX_STEP), classes)
+    shapes = []
+    for step in (*steps, *seen_steps(shape)):
+        shapes += [first_step(shape, step, classes), first_step(shape, step, ())]
+    for step in steps:
+        shapes += _usual_shapes(step) if step <= _LONGEST_GUESSED_CHAIN else [_one_sum(step)]
+    return list(dict.fromkeys(shapes))
+
+
+def _plausible_steps(k: int, classes: Classes) -> list[int]:
+    """A step divides k, or ends with the first group."""
+    divisors = [step for step in range(1, k + 1) if k % step == 0]
+    group_ends = [max(members) + 1 for members in classes if len(members) > 1]
+    return divisors + group_ends[:1]
+
+
+def _one_sum(step: int) -> Nesting:
     return (*range(step), ADDEND)
 
 
-def usual_shapes(step: int) -> list[Nesting]:
+def _usual_shapes(step: int) -> list[Nesting]:
     """One sum; a chain from c with the last k first; a chain and a balanced tree that add c last."""
     backwards: Nesting = ADDEND
     for k in reversed(range(step)):
@@ -117,7 +172,7 @@ def usual_shapes(step: int) -> list[Nesting]:
     while len(level) > 1:
         pairs: list[Nesting] = list(zip(level[::2], level[1::2], strict=False))
         level = pairs + level[2 * len(pairs) :]
-    return [one_sum(step), backwards, (forwards, ADDEND), (level[0], ADDEND)]
+    return [_one_sum(step), backwards, (forwards, ADDEND), (level[0], ADDEND)]
 
 
 def _leaves(signature: Signature) -> list[int]:
@@ -135,7 +190,7 @@ def _leaves_of(shape: Nesting) -> list[int]:
     return [shape] if isinstance(shape, int) else [leaf for term in shape for leaf in _leaves_of(term)]
 
 
-def _returns(signature: Signature, triples: Sequence[Triple], gap: int, ask: Ask) -> Array:
+def _tiny_term_returns(signature: Signature, triples: Sequence[Triple], gap: int, ask: Ask) -> Array:
     """Whether each tiny term comes back. Where X - X leaves a rest, doubling the term must show in d."""
     parts = [triple_cases(signature, triples, gap, doubled=doubled) for doubled in (False, True)]
     once, twice = values_of(ask(Cases.joined(parts)).d, signature.d_format).reshape(2, -1)
@@ -150,7 +205,7 @@ def _meetings(triples: Sequence[Triple], returns: Array) -> _Meetings:
     for triple, counts in zip(triples, returns.reshape(-1, 3).tolist(), strict=True):
         last = counts.index(max(counts))
         margin = counts[last] - sorted(counts)[1]
-        meetings[triple] = margin, triple[last - 1], triple[last - 2]
+        meetings[triple] = _Meeting(margin, triple[last - 1], triple[last - 2])
     return meetings
 
 
@@ -163,14 +218,17 @@ def _built(leaves: list[int], meetings: _Meetings, survey: Callable[[Sequence[in
         return leaves[0]
     survey(leaves)
     inside = set(leaves)
-    links = [link for triple, link in meetings.items() if link[0] and inside.issuperset(triple)]
-    parts = {leaf: {leaf} for leaf in leaves}
-    for _, x, y in sorted(links, reverse=True):
-        if parts[x] is not parts[y] and len(joined := parts[x] | parts[y]) < len(leaves):
-            parts |= dict.fromkeys(joined, joined)
-    terms = sorted({min(part): sorted(part) for part in parts.values()}.values())
-    # c's term stands last, as in every known unit.
-    terms = terms[1:] + terms[:1] if leaves[0] == ADDEND else terms
+    links = [link for triple, link in meetings.items() if link.margin and inside.issuperset(triple)]
+    term_of = {leaf: frozenset([leaf]) for leaf in leaves}
+    for link in sorted(links, reverse=True):
+        joined = term_of[link.one] | term_of[link.other]
+        # A link that would put all the leaves into one term contradicts the stronger ones before it.
+        if len(joined) < len(leaves):
+            term_of |= dict.fromkeys(joined, joined)
+    terms = sorted(sorted(term) for term in set(term_of.values()))
+    if leaves[0] == ADDEND:
+        # c's term stands last, as in every known unit.
+        terms.append(terms.pop(0))
     return tuple(_built(term, meetings, survey) for term in terms)
 
 
@@ -184,9 +242,9 @@ def _exchangeable(signature: Signature, cases: Cases, ks: list[int], ask: Ask) -
         # Each case is rotated until it has a product at `first`, or the exchange could show nothing.
         shifts = (cases.a != 0).argmax(axis=1) - first
         columns = (np.arange(signature.k) + shifts[:, None]) % signature.k
-        moved = cases._replace(**{x: np.take_along_axis(getattr(cases, x), columns, axis=1) for x in "ab"})
-        # A few cases tell most products apart, which spares asking the rest about those.
-        for rows in (slice(64), slice(64, None)):
+        a, b = np.take_along_axis(cases.a, columns, axis=1), np.take_along_axis(cases.b, columns, axis=1)
+        moved = cases._replace(a=a, b=b)
+        for rows in (slice(_FIRST_EXCHANGES), slice(_FIRST_EXCHANGES, None)):
             variants = [_swapped(moved.select(rows), first, k) for k in (first, *alike)]
             d = ask(Cases.joined(variants)).d.reshape(len(variants), -1)
             same = ((d[1:] == d[0]) | signature.d_format.is_nan(d[0])).all(axis=1)

@@ -4,18 +4,21 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mxemu.hardware.cases.vectors.triples import ADDEND
-from mxemu.hardware.fit.discovery.moves import Anatomy, Move, Places, grouped, valid
+from mxemu.hardware.fit.discovery.moves import Anatomy, Move, Places, grouped, if_valid
 from mxemu.hardware.fit.discovery.trees import (
     PLAIN,
     SETTINGS,
+    changed_fields,
     default_of,
     rebuilt,
-    summing,
-    unusual,
+    sum_in_place_of,
     with_field,
 )
 from mxemu.model.rules.datapath import Datapath, Sum, Term
+
+# A large tree has too many sums to try each alone, and too many parts to try each in every sum's place.
+_MOST_SINGLE_SUMS = 24
+_MOST_OTHER_PARTS = 4
 
 
 def simpler(anatomy: Anatomy) -> Iterator[Move]:
@@ -30,13 +33,15 @@ def simpler(anatomy: Anatomy) -> Iterator[Move]:
             trees += _without_sums(anatomy, scope)
         trees += [*_plainer_parts(anatomy, scope, "align"), *_plainer_parts(anatomy, scope, "round")]
         trees += _plainer_terms(anatomy, scope)
-    trees += [with_field(tree, (), name, default_of(name)) for name in unusual(tree) if name in SETTINGS]
+    for name in changed_fields(tree):
+        if name in SETTINGS:
+            trees.append(with_field(tree, (), name, default_of(name)))
     return map(Move, trees)
 
 
 def single_removals(anatomy: Anatomy) -> Iterator[Move]:
     """The changes to some of many like sums, which must mend a case."""
-    for scope in (*anatomy.shared, *anatomy.some(anatomy.singles, 24)):
+    for scope in (*anatomy.shared, *anatomy.sample(anatomy.singles, _MOST_SINGLE_SUMS)):
         if not _is_whole(anatomy, scope):
             yield from map(Move, _without_sums(anatomy, scope))
 
@@ -46,56 +51,61 @@ def _is_whole(anatomy: Anatomy, scope: Places) -> bool:
 
     def kind(place: int) -> Hashable:
         node = anatomy.sums[place]
-        how = node.round and (node.round.mode, node.round.bits_in(anatomy.signature.d_format))
-        return how or node.align, place == anatomy.root, len(node.terms) > 1
+        position = place == anatomy.root, len(node.terms) > 1
+        if node.round:
+            return position, node.round.mode, node.round.bits_in(anatomy.signature.d_format)
+        return position, node.align
 
     kinds = set(map(kind, scope))
     return all(place in scope or kind(place) not in kinds for place in anatomy.sums)
 
 
 def _without_sums(anatomy: Anatomy, scope: Places) -> Iterator[Datapath]:
-    yield from valid(rebuilt, anatomy.tree, dict.fromkeys(scope, _spliced))
+    yield from if_valid(rebuilt, anatomy.tree, dict.fromkeys(scope, _spliced))
     if _is_whole(anatomy, tuple(term for term in anatomy.terms_of(scope) if term in anatomy.sums)):
-        yield from valid(rebuilt, anatomy.tree, dict.fromkeys(scope, _absorbing))
-    yield from valid(with_field, anatomy.tree, scope, "round", None)
-    yield from valid(with_field, anatomy.tree, scope, "align", None)
+        yield from if_valid(rebuilt, anatomy.tree, dict.fromkeys(scope, _absorbing))
+    yield from if_valid(with_field, anatomy.tree, scope, "round", None)
+    yield from if_valid(with_field, anatomy.tree, scope, "align", None)
 
 
 def _shorter_steps(anatomy: Anatomy) -> Iterator[Datapath]:
     """Each sum of c and the first products, as the whole step."""
     for place, node in anatomy.sums.items():
-        leaves = anatomy.nodes[place].leaves
-        if node.round and place != anatomy.root and leaves == set(range(ADDEND, max(leaves) + 1)):
+        if place != anatomy.root and anatomy.nodes[place].could_end_a_step:
             for how in dict.fromkeys((node.round, anatomy.tree.root.round)):
-                yield from valid(replace, anatomy.tree, root=replace(node, round=how, **PLAIN))
+                yield from if_valid(replace, anatomy.tree, root=replace(node, round=how, **PLAIN))
 
 
 def _spliced(node: Sum) -> Sequence[Term]:
     """A sum's terms in its place."""
     only = node.terms[0]
     if isinstance(only, Sum) and len(node.terms) == 1:
-        return [summing(node, only.terms, only.align, only.round)]
+        return [sum_in_place_of(node, only.terms, only.align, only.round)]
     return node.terms
 
 
 def _absorbing(node: Sum) -> Sum:
     """A sum that takes over the terms and the alignment of the sums in it."""
     inner = [term for term in node.terms if isinstance(term, Sum)]
-    terms = [x for term in node.terms for x in (term.terms if isinstance(term, Sum) else (term,))]
-    return summing(node, terms, inner[0].align, node.round) if inner else node
+    if not inner:
+        return node
+    terms: list[Term] = []
+    for term in node.terms:
+        terms += term.terms if isinstance(term, Sum) else [term]
+    return sum_in_place_of(node, terms, inner[0].align, node.round)
 
 
 def _plainer_parts(anatomy: Anatomy, scope: Places, part: str) -> Iterator[Datapath]:
     """The alignment (or rounding) of other sums, or one with a field less."""
     places = anatomy.having(part, scope)
     own = list(dict.fromkeys(getattr(anatomy.sums[place], part) for place in places))
-    others = list(dict.fromkeys(getattr(node, part) for node in anatomy.sums.values()))[:4]
+    others = list(dict.fromkeys(getattr(node, part) for node in anatomy.sums.values()))[:_MOST_OTHER_PARTS]
     # A sum that rounds is still a sum without its alignment.
     may_go = part == "align" and places == anatomy.having("round", places)
     for record in others:
         if own and own != [record] and (record or may_go):
-            yield from valid(with_field, anatomy.tree, places, part, record)
-    for name in dict.fromkeys(f"{part}.{name}" for record in own for name in unusual(record)):
+            yield from if_valid(with_field, anatomy.tree, places, part, record)
+    for name in dict.fromkeys(f"{part}.{name}" for record in own for name in changed_fields(record)):
         yield with_field(anatomy.tree, places, name, default_of(name))
 
 

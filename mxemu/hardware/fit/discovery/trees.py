@@ -27,6 +27,12 @@ class Node(NamedTuple):
     height: int
     leaves: frozenset[int]
 
+    @property
+    def could_end_a_step(self) -> bool:
+        """Whether it is a rounded sum of c and the first so many products."""
+        rounds = isinstance(self.term, Sum) and self.term.round is not None
+        return rounds and self.leaves == set(range(ADDEND, max(self.leaves) + 1))
+
 
 def nodes_of(tree: Datapath) -> list[Node]:
     """Every term, at its place."""
@@ -58,7 +64,7 @@ def tree_of(shape: Nesting, nan: int, inner: Round) -> Datapath:
     return Datapath(root, nan=nan)
 
 
-def summing(node: Term, terms: Sequence[Term], align: Align | None, how: Round | None) -> Sum:
+def sum_in_place_of(node: Term, terms: Sequence[Term], align: Align | None, how: Round | None) -> Sum:
     """A sum that takes a node's place. Without an alignment its terms are made plain."""
     entering = {name: getattr(node, name) for name in PLAIN}
     return Sum(tuple(terms if align else map(plain, terms)), align, how, **entering)
@@ -84,7 +90,7 @@ def rebuilt(tree: Datapath, changes: Mapping[int, Change]) -> Datapath:
                 return ()
             # What is untouched stays the same object, which `merged` relies on to be quick.
             if list(map(id, terms)) != list(map(id, term.terms)):
-                term = summing(term, terms, term.align, term.round)
+                term = sum_in_place_of(term, terms, term.align, term.round)
         place += 1
         changed = changes[place](term) if place in changes else term
         return changed if isinstance(changed, Sequence) else (changed,)
@@ -102,9 +108,9 @@ def with_field(tree: Datapath, places: Collection[int], name: str, value: Any) -
 
     def change(term: Term) -> Term:
         if isinstance(term, Sum) and name == "align":
-            return summing(term, term.terms, value, term.round)
+            return sum_in_place_of(term, term.terms, value, term.round)
         if isinstance(term, Sum) and name == "round":
-            return summing(term, term.terms, term.align, value)
+            return sum_in_place_of(term, term.terms, term.align, value)
         if part:
             return replace(term, **{part: replace(getattr(term, part), **{field: value})})
         return replace(term, **{name: value})
@@ -120,7 +126,7 @@ def unrolled(tree: Datapath, times: int) -> Datapath:
             return replace(term, terms=tuple(shifted(x, start, before) for x in term.terms))
         if isinstance(term, Product):
             return replace(term, k=start + term.k)
-        return summing(term, before.terms, before.align, before.round)
+        return sum_in_place_of(term, before.terms, before.align, before.round)
 
     root = tree.root
     for turn in range(1, times):
@@ -138,28 +144,35 @@ def in_order(tree: Datapath) -> Datapath:
 
     def rank(term: Term) -> tuple[bool, int]:
         """Whether a term holds c, and its first k."""
-        if not isinstance(term, Sum):
-            return (False, term.k) if isinstance(term, Product) else (True, MAX_STEP)
-        ranks = list(map(rank, term.terms))
-        return max(ranks)[0], min(ranks)[1]
+        if isinstance(term, Product):
+            return False, term.k
+        if isinstance(term, Addend):
+            return True, MAX_STEP
+        holds_c, first_k = zip(*map(rank, term.terms), strict=True)
+        return any(holds_c), min(first_k)
 
     return rebuilt(tree, {place: ordered for place, node in enumerate(nodes_of(tree)) if node.children})
 
 
 def merged(base: Part, one: Part, other: Part) -> Part:
     """Two edits of one record together. Where they clash, `other` wins. May raise InputError."""
-    if other is base or one is base:
-        return one if other is base else other
+    if other is base:
+        return one
+    if one is base:
+        return other
+    # Tuples of one length and records of one type are merged part by part.
     versions: Any = base, one, other
     if isinstance(base, tuple) and len({len(version) for version in versions}) == 1:
         return tuple(map(merged, *versions))  # type: ignore[return-value]
     if isinstance(base, Checked) and type(base) is type(one) is type(other):
-        names = (entry.name for entry in fields(base))
-        return replace(base, **{name: merged(*(getattr(x, name) for x in versions)) for name in names})
+        parts = {}
+        for entry in fields(base):
+            parts[entry.name] = merged(*(getattr(version, entry.name) for version in versions))
+        return replace(base, **parts)
     return one if other == base else other
 
 
-def unusual(record: Checked) -> list[str]:
+def changed_fields(record: Checked) -> list[str]:
     """The fields that have a default, and another value."""
     return [
         entry.name for entry in fields(record) if entry.default not in (MISSING, getattr(record, entry.name))
@@ -169,12 +182,16 @@ def unusual(record: Checked) -> list[str]:
 def options_of(tree: Datapath) -> dict[str, list[int]]:
     """Each field that a tree could do without, and the places where it uses it."""
     nodes = nodes_of(tree)
-    options = {name: [len(nodes) - 1] for name in unusual(tree) if name in SETTINGS}
-    for place, (term, *_) in enumerate(nodes):
-        names = [name for name in unusual(term) if name != "round" or place < len(nodes) - 1]
+    root = len(nodes) - 1
+    options = {name: [root] for name in changed_fields(tree) if name in SETTINGS}
+    for place, node in enumerate(nodes):
+        names = changed_fields(node.term)
+        if place == root:
+            names.remove("round")  # The last sum must round.
         for part in ("align", "round"):
-            if record := getattr(term, part, None):
-                names += [f"{part}.{name}" for name in unusual(record) if name not in ("cut", "mode")]
+            if record := getattr(node.term, part, None):
+                # Every cut and rounding has some direction, so that is no option.
+                names += [f"{part}.{name}" for name in changed_fields(record) if name not in ("cut", "mode")]
         for name in names:
             options.setdefault(name, []).append(place)
     return options
@@ -182,7 +199,7 @@ def options_of(tree: Datapath) -> dict[str, list[int]]:
 
 def default_of(name: str) -> Any:
     part, _, field = name.rpartition(".")
-    record: Any = {"align": Align, "round": Round}.get(part, Datapath if name in SETTINGS else Sum)
+    record: Any = Datapath if name in SETTINGS else {"align": Align, "round": Round, "": Sum}[part]
     return record.__dataclass_fields__[field].default
 
 
@@ -196,10 +213,10 @@ def complexity(tree: Datapath) -> float:
     entries = [(x.offset, x.bits, x.drop) for node in tree.sums for x in node.terms if not x.is_plain]
     cost = 0.1 * (tree.step + len(parts) + len(entries)) + 0.3 * len(tree.sums)
     # An alignment also has a width, for which there is no default.
-    cost += sum((2 if isinstance(part, Align) else 1) + len(unusual(part)) for part in set(parts))
+    cost += sum((2 if isinstance(part, Align) else 1) + len(changed_fields(part)) for part in set(parts))
     # An offset can mimic a width or a drop, and is the rarest of the three in chips.
     cost += sum(
         0.5 + 1.5 * (offset != 0) + (bits is not None) + (drop is not None)
         for offset, bits, drop in set(entries)
     )
-    return cost + len(set(unusual(tree)) & set(SETTINGS))
+    return cost + len(set(changed_fields(tree)) & set(SETTINGS))

@@ -1,14 +1,29 @@
 """The moves that change a tree's fields and keep its shape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mxemu.hardware.fit.discovery.moves import ALIGNMENTS, WIDTHS, Anatomy, Move, Places, grouped, inner_round
+from mxemu.hardware.fit.discovery.moves import (
+    ALIGNMENTS,
+    WIDTHS,
+    Anatomy,
+    Edit,
+    Move,
+    Places,
+    grouped,
+    inner_round,
+)
 from mxemu.hardware.fit.discovery.trees import with_field
 from mxemu.model.rules.datapath import Align, Datapath, Round
 
 _OFFSETS = sorted(range(-16, 17), key=abs)
+# A new alignment starts so wide that it changes little.
 _WIDE = Align(48)
+# A large tree has too many sums and terms to try each alone, so each sweep takes a sample.
+_MOST_SINGLE_SUMS = 24
+_MOST_SINGLE_TERMS = 40
+# A sum's width may follow its term's offset by so many bits. Known offsets are no larger.
+_WIDTH_SHIFTS = (0, -1, 1, -2, 2, -3, 3)
 _SETTINGS_THAT_GO_TOGETHER = (
     ("flush_a", "flush_b", "flush_c"),
     ("product_exponent", "exponent_format"),
@@ -34,11 +49,11 @@ def shared_fields(anatomy: Anatomy) -> Iterator[Move]:
 
 
 def single_fields(anatomy: Anatomy) -> Iterator[Move]:
-    """The fields of one sum or one term. A large tree has too many, so each sweep takes a sample."""
-    for scope in anatomy.some(anatomy.singles, 24):
+    """The fields of one sum or one term."""
+    for scope in anatomy.sample(anatomy.singles, _MOST_SINGLE_SUMS):
         yield from _widths(anatomy, scope)
         yield from _details(anatomy, scope)
-    for term in anatomy.some(anatomy.terms_of(anatomy.having("align", anatomy.sums)), 40):
+    for term in anatomy.sample(anatomy.terms_of(anatomy.having("align", anatomy.sums)), _MOST_SINGLE_TERMS):
         yield from _entering(anatomy, (term,))
 
 
@@ -67,32 +82,46 @@ def _widths(anatomy: Anatomy, scope: Places) -> Iterator[Move]:
 
 def _details(anatomy: Anatomy, scope: Places) -> Iterator[Move]:
     """What some sums do at the ends of their range, and how their terms enter them."""
-    tree, result = anatomy.tree, anatomy.signature.d_format
     rounding, aligning = anatomy.having("round", scope), anatomy.having("align", scope)
-    unders = {"round.under": Round.allowed("under")}
     if rounding:
-        ends = {**unders, "round.over": anatomy.overflows(last=anatomy.root in rounding)}
-        yield Move.over(tree, rounding, {**ends, "round.zero": Round.allowed("zero")})
-        if anatomy.root not in rounding and (how := anatomy.sums[rounding[0]].round):
-            formats = {"round.format": Round.allowed("format"), "round.bits": (None, how.bits_in(result))}
-            yield Move.over(tree, rounding, {**formats, **ends})
+        yield from _rounding_details(anatomy, rounding)
     if aligning:
-        # A floor and a flush both lose tiny terms, so where a sum can have either they are tried together.
-        rivals_of_floor = unders if aligning == rounding else {}
-        yield Move.over(tree, aligning, {"align.floor": anatomy.floors(), **rivals_of_floor})
-        yield Move.over(tree, aligning, {"align.wrap": Align.allowed("wrap")})
-        # Another exponent for the products moves the last bit.
-        exponents = (anatomy.root,), "product_exponent", anatomy.settings()["product_exponent"]
-        yield Move(tree, (exponents, (aligning, "align.bits", WIDTHS)))
-        for terms in grouped(anatomy.terms_of(aligning), lambda x: (anatomy.has_c(x), x in anatomy.sums)):
-            yield from _entering(anatomy, terms, aligning)
+        yield from _alignment_details(anatomy, aligning, they_round=aligning == rounding)
     if aligning != scope and anatomy.can_align:
-        # An alignment that is too wide to show can still have a floor.
-        floors = {
-            "align.floor": range(result.emin + 8, result.emin + 64),
-            "align.cut": ALIGNMENTS["align.cut"],
-        }
+        # An alignment that is too wide to show can still have a floor, if that is high enough.
+        emin = anatomy.signature.d_format.emin
+        floors = {"align.floor": range(emin + 8, emin + 64), "align.cut": ALIGNMENTS["align.cut"]}
         yield Move.over(_all_with(anatomy, scope, "align", _WIDE), scope, floors)
+
+
+def _rounding_details(anatomy: Anatomy, sums: Places) -> Iterator[Move]:
+    has_last = anatomy.root in sums
+    ends = {"round.under": Round.allowed("under"), "round.over": anatomy.overflows(last=has_last)}
+    yield Move.over(anatomy.tree, sums, {**ends, "round.zero": Round.allowed("zero")})
+    how = anatomy.sums[sums[0]].round
+    if how and not has_last:
+        # Another format's range, with that format's width or with the present one.
+        widths = (None, how.bits_in(anatomy.signature.d_format))
+        formats = {"round.format": Round.allowed("format"), "round.bits": widths}
+        yield Move.over(anatomy.tree, sums, {**formats, **ends})
+
+
+def _alignment_details(anatomy: Anatomy, sums: Places, *, they_round: bool) -> Iterator[Move]:
+    floors: dict[str, Sequence[Any]] = {"align.floor": anatomy.floors()}
+    if they_round:
+        # A floor and a flush both lose tiny terms, so where a sum can have either they are tried together.
+        floors["round.under"] = Round.allowed("under")
+    yield Move.over(anatomy.tree, sums, floors)
+    yield Move.over(anatomy.tree, sums, {"align.wrap": Align.allowed("wrap")})
+    # Another exponent for the products moves the last bit.
+    exponents = Edit((anatomy.root,), "product_exponent", anatomy.settings()["product_exponent"])
+    yield Move(anatomy.tree, (exponents, Edit(sums, "align.bits", WIDTHS)))
+
+    def kind(term: int) -> tuple[bool, bool]:
+        return anatomy.has_c(term), term in anatomy.sums
+
+    for terms in grouped(anatomy.terms_of(sums), kind):
+        yield from _entering(anatomy, terms, sums)
 
 
 def _entering(anatomy: Anatomy, terms: Places, sums: Places = ()) -> Iterator[Move]:
@@ -100,8 +129,8 @@ def _entering(anatomy: Anatomy, terms: Places, sums: Places = ()) -> Iterator[Mo
     yield Move.over(anatomy.tree, terms, {"bits": (None, *WIDTHS)})
     yield Move.over(anatomy.tree, terms, {"drop": (None, *WIDTHS, 0)})
     if sums and (align := anatomy.sums[sums[0]].align):
-        widths = [align.bits + shift for shift in _OFFSETS if abs(shift) <= 3 and align.bits + shift >= 0]
-        yield Move(anatomy.tree, ((terms, "offset", _OFFSETS), (sums, "align.bits", widths)))
+        widths = [align.bits + shift for shift in _WIDTH_SHIFTS if align.bits + shift >= 0]
+        yield Move(anatomy.tree, (Edit(terms, "offset", _OFFSETS), Edit(sums, "align.bits", widths)))
     else:
         yield Move.over(anatomy.tree, terms, {"offset": _OFFSETS})
 
