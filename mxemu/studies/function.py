@@ -23,6 +23,7 @@ from mxemu.model.units.lookup import ArchLike, is_capability
 from mxemu.model.units.unit import Unit
 from mxemu.ops.arrays import warn
 from mxemu.studies import source
+from mxemu.studies.fingerprint import fingerprint
 from mxemu.studies.layout import sweep_panels
 from mxemu.studies.run import StudyResult, run_study
 from mxemu.studies.study import Failure, Panel, Row, Study, in_words
@@ -153,8 +154,8 @@ class FunctionStudy(Study[_SweepPoint]):
         return {"function": self._function_name, "over": self._labels}
 
     def settings(self) -> dict[str, Any]:
-        code = source.fingerprint([self.listing, self.function]) if self.resumable else None
-        return super().settings() | {"code": code, "values": source.fingerprint(self.over)}
+        code = fingerprint([self.listing, self.function]) if self.resumable else None
+        return super().settings() | {"code": code, "values": fingerprint(self.over)}
 
     def points(self) -> list[_SweepPoint]:
         combinations = list(product(*(range(len(values)) for values in self.over.values())))

@@ -1,14 +1,19 @@
 """A study of a user's own function, from Python, a notebook and the command line."""
 
+import argparse
 import csv
+import dataclasses
 import functools
 import json
 import sys
 from collections import namedtuple
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse.linalg
+import torch
 from IPython.core.interactiveshell import InteractiveShell
 
 import mxemu
@@ -159,12 +164,13 @@ def test_bad_calls_get_one_error_and_no_folder(folder, function, options, messag
     assert not folder.exists()
 
 
-def test_a_point_that_raises_is_reported_and_tried_again_next_time(folder):
-    calls, broken = [], {("hopper", 2)}
+def test_a_point_that_raises_is_reported_and_tried_again_next_time(folder, tmp_path):
+    calls, obstacle = [], tmp_path / "hopper-2"
+    obstacle.touch()
 
     def fragile(unit, n):
         calls.append((unit.arch, n))
-        if (unit.arch, n) in broken:
+        if (tmp_path / f"{unit.arch}-{n}").exists():
             sys.exit("no <luck>")
         return {"even": n} if n % 2 == 0 else {"odd": n}
 
@@ -175,7 +181,7 @@ def test_a_point_that_raises_is_reported_and_tried_again_next_time(folder):
     assert "SystemExit: no &lt;luck&gt;" in (folder / "report.html").read_text()
 
     calls.clear()
-    broken.clear()
+    obstacle.unlink()
     steps = []
     result = mxemu.study(
         fragile, over={"n": [1, 2]}, out=folder, progress=lambda *x: steps.append(x), **ONE_GPU
@@ -215,6 +221,68 @@ def test_two_functions_with_one_text_never_share_results(folder, pair):
     assert mxemu.study(first, out=folder, **ONE_GPU).resumed == 2
     with pytest.raises(mxemu.MxemuError, match="function has changed"):
         mxemu.study(second, out=folder, **ONE_GPU)
+
+
+@dataclasses.dataclass
+class Settings:
+    tolerance: float
+
+
+def holding_itself(entries):
+    entries.append(entries)
+    return entries
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: {"solver": {"tolerance": x}},
+        lambda x: [1, x],
+        lambda x: {x},
+        lambda x: Settings(x),
+        lambda x: argparse.Namespace(tolerance=x),
+        lambda x: Path(f"matrix{x}.mtx"),
+        lambda x: (np.float16, np.float32)[x - 1],
+        lambda x: scipy.sparse.eye(9999, k=x, format="csr"),
+        lambda x: torch.eye(99, dtype=torch.bfloat16, requires_grad=True).roll(x),
+        lambda x: {"solver": (scipy.sparse.linalg.cg, scipy.sparse.linalg.gmres)[x - 1]},
+        lambda x: holding_itself([x]),
+    ],
+    ids=[
+        "dict",
+        "list",
+        "set",
+        "dataclass",
+        "namespace",
+        "path",
+        "type",
+        "sparse",
+        "tensor",
+        "functions",
+        "cycle",
+    ],
+)
+def test_other_data_from_outside_never_share_results(folder, make):
+    def run(settings):
+        return mxemu.study(lambda unit: len(repr(settings)), out=folder, **ONE_GPU)
+
+    run(make(1))
+    assert run(make(1)).resumed == 2
+    with pytest.raises(mxemu.MxemuError, match="function has changed"):
+        run(make(2))
+
+
+def test_a_log_or_a_cache_that_the_function_fills_does_not_stop_a_resume(folder):
+    log, cache, counter = {"calls": []}, {}, argparse.Namespace(calls=0)
+
+    @torch.no_grad()
+    def busy(unit):
+        log["calls"].append(unit.arch)
+        cache[unit.arch] = 1
+        counter.calls += 1
+        return len(cache)
+
+    assert [mxemu.study(busy, out=folder, **ONE_GPU).resumed for _ in range(2)] == [0, 2]
 
 
 def test_swept_objects_with_the_same_labels_never_share_results(folder):
