@@ -207,6 +207,7 @@ class NumberTable:
             return fault
         expected = f"line {first.number} has" if self.layout.header is None else "a row has"
         cause = f"{count} entries, where {expected} {width}: {quoted(row.text)}"
-        if self.layout.header is None and self.rows[1:2] == [row]:
+        # The first line may be a title, unless this one is no row of numbers either.
+        if self.layout.header is None and self.rows[1:2] == [row] and any(map(str.isdigit, row.text)):
             cause += f". {skip_advice(first.number)}"
         return row.fault(cause)
