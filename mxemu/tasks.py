@@ -19,6 +19,7 @@ from concurrent.futures import (
     Executor,
     Future,
     ThreadPoolExecutor,
+    as_completed,
     wait,
 )
 from contextlib import ExitStack, contextmanager
@@ -49,7 +50,8 @@ def available_cpus() -> int:
 
 
 class _TaskThread(local):
-    abandoned: Event | None = None
+    abandoned: tuple[Event, ...] = ()
+    """The flag of this thread's pool, and those of any pools that it works for."""
     modules = 0
     """How many were loaded when this thread last limited the libraries' threads."""
 
@@ -59,16 +61,39 @@ _THREAD = _TaskThread()
 
 def stop_if_abandoned() -> None:
     """End a local task whose executor has closed. Python waits for threads at exit, even after Ctrl-C."""
-    if _THREAD.abandoned and _THREAD.abandoned.is_set():
-        raise CancelledError
+    for flag in _THREAD.abandoned:
+        if flag.is_set():
+            raise CancelledError
 
 
-class LocalPool(ThreadPoolExecutor):
-    """Threads in which `stop_if_abandoned` raises once `abandoned` is set."""
+class _LocalPool(ThreadPoolExecutor):
+    """Threads in which `stop_if_abandoned` raises once the pool, or the task that made it, is abandoned."""
 
-    def __init__(self, workers: int, name: str = "mxemu-task") -> None:
-        self.workers, self.abandoned = workers, Event()
-        super().__init__(workers, name, partial(setattr, _THREAD, "abandoned", self.abandoned))
+    def __init__(self, workers: int, name: str) -> None:
+        self.workers, self._abandoned = workers, Event()
+        flags = (*_THREAD.abandoned, self._abandoned)
+        super().__init__(workers, name, partial(setattr, _THREAD, "abandoned", flags))
+
+    def abandon(self, *, wait: bool) -> None:
+        self._abandoned.set()
+        self.shutdown(wait, cancel_futures=True)
+
+
+def run_all(work: Callable[[Task], object], tasks: Iterable[Task], threads: int) -> None:
+    """Run `work` on each tile of a product. The threads end with the call, so a fork inherits none.
+
+    `work` calls `stop_if_abandoned` now and then, so that Ctrl-C stops it.
+    """
+    if threads == 1:
+        for task in tasks:
+            work(task)
+        return
+    pool = _LocalPool(threads, "mxemu")
+    try:
+        for future in as_completed([pool.submit(work, task) for task in tasks]):
+            future.result()
+    finally:
+        pool.abandon(wait=True)
 
 
 class _Cluster(Executor):
@@ -93,12 +118,11 @@ def open_executor(scheduler: str | None = None, *, workers: int | None = None) -
     if workers is not None and (not is_integer(workers) or workers < 1):
         raise InputError(f"workers must be a positive integer, not {workers!r}")
     if scheduler is None:
-        pool = LocalPool(int(workers or available_cpus()))
+        pool = _LocalPool(int(workers or available_cpus()), "mxemu-task")
         try:
             yield pool
         finally:
-            pool.abandoned.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.abandon(wait=False)
     elif workers is not None:
         raise InputError("give a scheduler or a number of workers, not both: a cluster has its own workers")
     else:
@@ -177,6 +201,7 @@ def _result_of(future: "Future[Result]") -> Result:
     try:
         return future.result()
     except CancelledError as error:
+        stop_if_abandoned()  # The caller may itself be a task, which took its own tasks with it.
         raise ClusterError("a task was cancelled; the scheduler may have stopped") from error
     except killed as error:
         raise ClusterError("one task killed every worker that tried it; they may lack memory") from error

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import mxemu
 from mxemu.errors import InputError
-from mxemu.tasks import ClusterError, open_executor, run_tasks
+from mxemu.tasks import ClusterError, open_executor, run_all, run_tasks, stop_if_abandoned
 
 
 def blas_threads(_=None):
@@ -70,6 +70,21 @@ def test_a_running_task_stops_at_its_next_product_once_its_executor_closes():
 
     with open_executor(workers=1) as executor:
         future = executor.submit(work)
+        assert started.wait(300)
+    closed.set()
+    assert isinstance(future.exception(300), CancelledError)
+
+
+def test_an_abandoned_task_takes_the_threads_of_its_product_with_it():
+    started, closed = threading.Event(), threading.Event()
+
+    def tile(_):
+        started.set()
+        closed.wait(300)
+        stop_if_abandoned()
+
+    with open_executor(workers=1) as executor:
+        future = executor.submit(run_all, tile, range(2), 2)
         assert started.wait(300)
     closed.set()
     assert isinstance(future.exception(300), CancelledError)

@@ -17,8 +17,7 @@ import mxemu
 from mxemu.bench.data import emulated
 from mxemu.bench.timing import Call, Measurement, Settings, best_times
 from mxemu.errors import MxemuError
-from mxemu.kernels.parallel import run_all
-from mxemu.tasks import available_cpus
+from mxemu.tasks import available_cpus, run_all
 
 _ARCHS = ("h100", "mi300x")
 # The large product has this many times the usual edge.

@@ -16,12 +16,11 @@ from mxemu.blas.regions import Region, in_blocks, regions_of
 from mxemu.blas.sums import accumulate
 from mxemu.errors import InputError
 from mxemu.kernels import engine
-from mxemu.kernels.parallel import run_all
 from mxemu.model.formats import FP64, Array
 from mxemu.model.schedule import Chain, OuterSum, Schedule, chains_in
 from mxemu.model.units.unit import Unit, saturates
 from mxemu.ops.shapes import refuse_oversized
-from mxemu.tasks import available_cpus
+from mxemu.tasks import available_cpus, run_all
 
 if TYPE_CHECKING:
     from mxemu.kernels.gpu import Device

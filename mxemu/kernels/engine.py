@@ -15,13 +15,12 @@ from mxemu.errors import InputError
 from mxemu.kernels import integers
 from mxemu.kernels.float_mode import ieee_mode
 from mxemu.kernels.operands import Operands, promoted_nan, spans, widened
-from mxemu.kernels.parallel import run_all
 from mxemu.kernels.simd import program as simd
 from mxemu.kernels.simd.driver import TILE_COLUMNS, TILE_ROWS
 from mxemu.model.formats import FP32, Array
 from mxemu.model.rules.named import FmaRule
 from mxemu.model.units.unit import Shape, Unit
-from mxemu.tasks import available_cpus
+from mxemu.tasks import available_cpus, run_all
 
 Path = Literal["auto", "general", "simd"]
 

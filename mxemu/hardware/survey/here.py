@@ -193,9 +193,7 @@ class KitProbe:
         # Several units already keep the workers busy.
         workers = self._settings.workers if len(self.findings) == 1 else 1
         with open_executor(None, workers=workers) as executor:
-            return report(
-                capture, model_for(capture), executor=executor, progress=lambda *_: stop_if_abandoned()
-            )
+            return report(capture, model_for(capture), executor=executor)
 
     def _compact(self, recipe: KitRecipe, found: Report) -> dict[str, bytes]:
         """With a model that gives every result, the compact form holds them all in a few kilobytes."""

@@ -11,7 +11,7 @@ import mxemu.torch
 from mxemu import Plan
 from mxemu.errors import InputError, InputTypeError, MissingExtraError
 from mxemu.kernels import gpu
-from mxemu.kernels.gpu import guarded, product, steps
+from mxemu.kernels.gpu import guarded, product, sources, steps
 from mxemu.ops import arrays
 
 DEVICE = "interpreter"
@@ -117,6 +117,18 @@ def test_a_model_under_emulate(monkeypatch):
     assert launches
 
 
+@pytest.fixture
+def kernels_written_anew():
+    """So that a test that breaks the writer gets no sound kernel from another, and leaves none broken."""
+    caches = sources.sources, product._check_once
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.usefixtures("kernels_written_anew")
 @pytest.mark.parametrize("kernel", ["any data", "guarded"])
 def test_a_kernel_that_miscomputes_is_refused_every_time(monkeypatch, kernel):
     if kernel == "guarded":
