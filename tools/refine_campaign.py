@@ -18,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import zip_longest
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,9 @@ import mxemu
 from mxemu.hardware.answers.finding import read_sets
 from mxemu.hardware.cases import suites, vectors
 from mxemu.hardware.cases.dot_products import Cases, Signature, emulate, is_probed
+from mxemu.hardware.cases.hard import boundary_cases, term_cases
 from mxemu.hardware.fit import Fit
+from mxemu.hardware.fit.live import aim_at
 from mxemu.hardware.protocol import describe
 from mxemu.model.formats import FP32, FP64, Array
 from mxemu.model.rules.named import FAMILIES
@@ -53,15 +55,20 @@ class Recovery(NamedTuple):
     found: str
     """The family of the fitted unit, or else the status."""
     faults: list[str]
+    other_fields: list[str]
+    """Where a fit of the hidden family differs from the hidden rule. Two rules can have the same bits."""
 
     @classmethod
     def of(cls, hidden: Unit, fit: Fit, seconds: float, faults: list[str]) -> "Recovery":
         name = f"{hidden.rule.family} {describe(fit.signature)}"
-        return cls(name, round(seconds, 1), fit.unit.rule.family if fit.unit else fit.status, faults)
+        found = fit.unit.rule.family if fit.unit else fit.status
+        other_fields = missed_parameters(hidden, fit) if found == hidden.rule.family != "tree" else []
+        return cls(name, round(seconds, 1), found, faults, other_fields)
 
     def __str__(self) -> str:
         verdict = "FAULT: " + "; ".join(self.faults) if self.faults else "ok"
-        return f"{self.hidden}; {self.seconds} s; {self.found}; {verdict}"
+        remark = f" ({'; '.join(self.other_fields)})" if self.other_fields else ""
+        return f"{self.hidden}; {self.seconds} s; {self.found}; {verdict}{remark}"
 
 
 @cache
@@ -170,12 +177,13 @@ def missed_parameters(hidden: Unit, fit: Fit) -> list[str]:
 
 
 def fresh_mismatches(hidden: Unit, fit: Fit, per_family: int) -> list[str]:
-    """Where the two units differ, on the targeted vectors and on new cases of each suite family."""
+    """Where the two units differ, on the targeted vectors, new cases of each suite family, and hard cases."""
     if fit.unit is None:
         return []
     signature = fit.signature
     trials = {name: suites.cases_of_kind(signature, name, FRESH_SEED, 0, per_family) for name in suites.KINDS}
     trials["targeted"] = vectors.as_cases(vectors.targeted(signature))
+    trials["hard"] = _aimed_cases([hidden, fit.unit], signature, per_family)
     counts = {
         name: np.count_nonzero(
             emulate(hidden, cases, path="general") != emulate(fit.unit, cases, path="general")
@@ -183,6 +191,18 @@ def fresh_mismatches(hidden: Unit, fit: Fit, per_family: int) -> list[str]:
         for name, cases in trials.items()
     }
     return [f"{count} mismatches on {name} cases" for name, count in counts.items() if count]
+
+
+def _aimed_cases(units: list[Unit], signature: Signature, count: int) -> Cases:
+    """At the widths, limits and boundaries of each unit. Refine itself could not aim at the hidden one's."""
+    random, aim = np.random.default_rng(FRESH_SEED), aim_at(units)
+    parts = []
+    for terms, edges in product((2, 3, 4, 7), (False, True)):
+        parts.append(term_cases(signature, random, count // 4, terms, edges=edges, aim=aim))
+    for terms, unit in product((2, 3), units):
+        parents = term_cases(signature, random, count // 8, terms, aim=aim)
+        parts.append(boundary_cases(signature, random, parents, partial(emulate, unit, path="general")))
+    return Cases.joined(parts)
 
 
 def hardware_sets(folder: Path) -> list[Path]:
@@ -209,8 +229,6 @@ def recovery(hidden: Unit, k: int, *, cases: int, fresh: int, named_rules: bool 
         faults.append("NaN payloads are not modelled")
     if named_rules and fit.unit.rule.family == "tree" != hidden.rule.family:
         faults.append("no name")
-    elif named_rules and fit.unit.rule.family == hidden.rule.family != "tree":
-        faults += missed_parameters(hidden, fit)
     return Recovery.of(hidden, fit, seconds, faults)
 
 

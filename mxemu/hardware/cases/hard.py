@@ -17,6 +17,8 @@ from mxemu.model.formats import FP16, Array
 
 # Beyond every width and every `drop` that a datapath can have.
 _FARTHEST_GAP = 132
+# Products of one group are neighbours, or take turns with those of up to three other groups.
+_TWIN_DISTANCES = (-4, -3, -2, -1, 1, 2, 3, 4)
 
 
 class Aim(NamedTuple):
@@ -162,6 +164,24 @@ def mutated(signature: Signature, random: Generator, parents: Cases, count: int)
         a=drawing.scaled(cases.a, signature.a_format, shifts[:, None]),
         c=drawing.scaled(cases.c, signature.c_format, shifts),
     )
+
+
+def twinned(signature: Signature, parents: Cases) -> Cases:
+    """Each parent with its smallest product once more, at each k nearby in turn.
+
+    A cut that just loses that product loses its twin too, unless the device first adds the two up. Nothing
+    else may show such a group, so these cases are made from those that show a cut.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        sizes = abs(values_of(parents.a, signature.a_format) * values_of(parents.b, signature.b_format))
+    rows, smallest = np.arange(parents.size), np.where(sizes > 0, sizes, np.inf).argmin(axis=1)
+    parts = []
+    for distance in _TWIN_DISTANCES:
+        twin = (smallest + distance) % signature.k
+        a, b = parents.a.copy(), parents.b.copy()
+        a[rows, twin], b[rows, twin] = a[rows, smallest], b[rows, smallest]
+        parts.append(parents._replace(a=a, b=b))
+    return Cases.joined(parts)
 
 
 def boundary_cases(

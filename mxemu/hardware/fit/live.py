@@ -13,7 +13,15 @@ from mxemu import __version__
 from mxemu.hardware.answers.sets import Answers
 from mxemu.hardware.cases import suites, vectors
 from mxemu.hardware.cases.dot_products import Cases, Signature, emulate, keys
-from mxemu.hardware.cases.hard import Aim, boundary_cases, mutated, nan_cases, piled_cases, term_cases
+from mxemu.hardware.cases.hard import (
+    Aim,
+    boundary_cases,
+    mutated,
+    nan_cases,
+    piled_cases,
+    term_cases,
+    twinned,
+)
 from mxemu.hardware.fit.device import FlakyError, LiveDevice
 from mxemu.hardware.fit.discovery.search import Clues
 from mxemu.hardware.fit.discovery.shape import asked_shape, witnesses
@@ -36,6 +44,8 @@ _FITTING_START = suites.MAX_CASES - 2 * _BATCH
 _FIRST_DRAWS = 2
 _SUITE_CASES_PER_DRAW = 100_000
 _MOST_DRAWS = 24
+# Each draw also varies so many of the cases that last ruled a model out.
+_SHARPEST = 256
 
 
 class _SuiteTask(NamedTuple):
@@ -214,13 +224,15 @@ class LiveLoop(Loop):
         counts = dict.fromkeys((2, 3, 4, 7), _BATCH // 4)
         parents = self._term_cases(dict.fromkeys((2, 3), _BATCH // 16), aim=aim)
         parents = parents.select(self.random.permutation(parents.size))
+        sharpest = self.fitter.pool.sharpest(_SHARPEST).cases
         return Cases.joined(
             [
                 boundary_cases(self.signature, self.random, parents, self.predicted),
                 self._term_cases(counts, aim=aim),
                 self._term_cases({1: _BATCH // 8, **counts}, edges=True, aim=aim),
                 piled_cases(self.signature, self.random, _BATCH // 8, aim),
-                mutated(self.signature, self.random, self.fitter.pool.sharpest(256).cases, _BATCH // 2),
+                mutated(self.signature, self.random, sharpest, _BATCH // 2),
+                twinned(self.signature, sharpest),
             ]
         )
 

@@ -5,7 +5,7 @@ read wrongly, and so each is then tried at the other values that the tree sugges
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import product
@@ -18,7 +18,7 @@ from mxemu.hardware.fit.discovery.trees import PLAIN, nodes_of
 from mxemu.hardware.fit.pool import Pool, Variants, unit_of
 from mxemu.model.formats import Array, Format
 from mxemu.model.rules.datapath import Addend, Align, Datapath, Product, Sum
-from mxemu.model.rules.named import FAMILIES
+from mxemu.model.rules.named import FAMILIES, LateAddRule
 from mxemu.model.rules.rule import FLUSH_SITES, FloatRule, Rule
 
 # Where several families give the bits, the simplest is the name.
@@ -32,6 +32,8 @@ _MOST_STEPS_READ = 3
 _HOPELESS = 0.6
 # A field is mended if it does better on this many of the wrong cases, and then on the whole pool.
 _WRONG_CASES_TRIED = 48
+
+_Fields = dict[str, Any]
 
 
 class NamedRule(NamedTuple):
@@ -104,7 +106,7 @@ def _reading(tree: Datapath, family: type[FloatRule], result: Format) -> Rule:
     return family(**{name: _nearest_allowed(family, name, values[name]) for name in names})
 
 
-def _shared_fields(tree: Datapath, result: Format) -> dict[str, Any]:
+def _shared_fields(tree: Datapath, result: Format) -> _Fields:
     aligns = [node.align for node in tree.sums if node.align]
     roundings = [node.round for node in tree.sums if node.round]
     last = roundings[-1]
@@ -136,7 +138,7 @@ def _shared_fields(tree: Datapath, result: Format) -> dict[str, Any]:
     }
 
 
-def _grouping(tree: Datapath) -> dict[str, Any]:
+def _grouping(tree: Datapath) -> _Fields:
     """The products that enter one sum are a group. A run is as long as the first group's first."""
     groups = [[term.k for term in node.terms if isinstance(term, Product)] for node in tree.sums]
     groups = [ks for ks in groups if ks]
@@ -152,7 +154,7 @@ def _grouping(tree: Datapath) -> dict[str, Any]:
     }
 
 
-def _late_add_fields(tree: Datapath, result: Format) -> dict[str, Any]:
+def _late_add_fields(tree: Datapath, result: Format) -> _Fields:
     """From the outside in: the sum that c joins, the one that merges the groups, and the groups."""
     c, joining = _addend(tree)
     # Where no product is ever cut, a tree has an exact sum in the place of a group's alignment.
@@ -194,32 +196,56 @@ def _nearest_allowed(family: type[Rule], name: str, value: Any) -> Any:
 
 
 def _mended(rule: Rule, losses: Array, tree: Datapath, pool: Pool) -> NamedRule:
-    """Make the one change of a field that helps most, for as long as any helps."""
+    """Make the one change that helps most, for as long as any helps."""
     while losses.any():
-        wrong = np.flatnonzero(losses)
-        sample = wrong[:: math.ceil(len(wrong) / _WRONG_CASES_TRIED)]
-        best, best_losses = rule, losses
-        for changed, variants in _single_changes(rule, tree, pool):
-            if pool.losses(variants, sample).by_tree[0] < losses[sample].sum():
-                limit = int(best_losses.sum())
-                found = pool.losses(variants, limit=limit)
-                if found.by_tree[0] < limit:
-                    best, best_losses = changed, found.by_case
-        if best is rule:
+        found = _best_of(_single_changes(rule, tree, pool.signature.k), rule, losses, pool)
+        found = found or _best_of(_regroupings(rule), rule, losses, pool)
+        if found is None:
             break
-        rule, losses = best, best_losses
+        rule, losses = found
     return NamedRule(rule, int(losses.sum()))
 
 
-def _single_changes(rule: Rule, tree: Datapath, pool: Pool) -> Iterator[tuple[Rule, Variants]]:
+def _best_of(changes: Iterable[_Fields], rule: Rule, losses: Array, pool: Pool) -> tuple[Rule, Array] | None:
+    """The changed rule with the least loss, and its losses; None if no change helps."""
+    wrong = np.flatnonzero(losses)
+    sample = wrong[:: math.ceil(len(wrong) / _WRONG_CASES_TRIED)]
+    best, least = None, int(losses.sum())
+    for change in changes:
+        try:
+            changed = replace(rule, **change)
+            variants = _variants(changed, pool)
+        except InputError:
+            continue
+        if pool.losses(variants, sample).by_tree[0] < losses[sample].sum():
+            found = pool.losses(variants, limit=least)
+            if found.by_tree[0] < least:
+                best, least = (changed, found.by_case), int(found.by_tree[0])
+    return best
+
+
+def _single_changes(rule: Rule, tree: Datapath, k: int) -> Iterator[_Fields]:
     for name in rule.parameters():
-        for value in _other_values(rule, name, tree, pool.signature.k):
-            try:
-                changed = replace(rule, **{name: value})
-                variants = _variants(changed, pool)
-            except InputError:
-                continue
-            yield changed, variants
+        for value in _other_values(rule, name, tree, k):
+            yield {name: value}
+
+
+def _regroupings(rule: Rule) -> Iterator[_Fields]:
+    """A cut that seems to be the products' may be that of their groups' sums, if the groups are others.
+
+    No one of these fields helps alone.
+    """
+    if not isinstance(rule, LateAddRule):
+        return
+    cut_at_the_merge = {
+        "align_bits": _NO_CUT,
+        "group_bits": min(rule.align_bits, rule.group_bits),
+        "merge_rounding": rule.align_rounding if rule.align_bits <= rule.group_bits else rule.merge_rounding,
+    }
+    for groups, run in product(rule.allowed("groups"), rule.allowed("group_run")):
+        # Where the last group would be empty, fewer groups are the same.
+        if (groups - 1) * run < rule.step and (groups > 1 or run == 1):
+            yield {"groups": groups, "group_run": run, **cut_at_the_merge}
 
 
 def _other_values(rule: Rule, name: str, tree: Datapath, k: int) -> list[Any]:

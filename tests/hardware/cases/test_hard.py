@@ -6,7 +6,7 @@ import pytest
 import mxemu
 from mxemu.hardware.cases import suites
 from mxemu.hardware.cases.dot_products import Signature, emulate
-from mxemu.hardware.cases.hard import boundary_cases, term_cases
+from mxemu.hardware.cases.hard import Aim, boundary_cases, term_cases, twinned
 
 # The first sum's cut is rounded away, and what is left of it is cut far more coarsely.
 HIDDEN_CUT = """
@@ -32,6 +32,21 @@ def test_a_cut_that_a_coarser_one_hides_shows_at_the_boundaries_of_a_model_witho
 
     assert misses(boundaries(model, 1000)) > 5
     assert misses(suites.suite_cases(Signature.of(model), 0, 0, 20_000)) == 0
+
+
+def test_groups_that_cut_nothing_show_in_the_twins_of_cases_that_show_the_cut_after_them():
+    late_add = mxemu.unit("mi300x", "fp16").replace(merge_rounding="rne", sum_bits=20)
+    device = late_add.replace(groups=3, align_bits=48, group_bits=40)
+    model = late_add.replace(align_bits=40, align_rounding="rne", group_bits=48)
+    signature, random = Signature.of(model), np.random.default_rng(0)
+    aimed = term_cases(signature, random, 20_000, 3, aim=Aim(widths=(20, 40)))
+
+    def refute(unit, cases):
+        return words(unit)(cases) != words(model)(cases)
+
+    show_the_cut = aimed.select(refute(model.replace(align_bits=41), aimed))
+    assert not refute(device, aimed).any()
+    assert refute(device, twinned(signature, show_the_cut)).any()
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "tf32", "fp64"])

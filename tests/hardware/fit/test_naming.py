@@ -8,7 +8,7 @@ from mxemu.hardware.answers.sets import Answers
 from mxemu.hardware.cases.dot_products import Cases, Signature, emulate
 from mxemu.hardware.cases.drawing import nearest_words
 from mxemu.hardware.cases.hard import piled_cases, term_cases
-from mxemu.hardware.fit.naming import named_rules_like
+from mxemu.hardware.fit.naming import named_rules_like, nearest_named_tree
 from mxemu.hardware.fit.pool import Pool
 from tools.refine_campaign import made_up
 
@@ -82,6 +82,14 @@ def test_a_width_that_the_tree_truncates_one_bit_lower_is_read():
     pool.add(Answers(ties, emulate(hidden, ties, path="general")))
     rule = next(named_rules_like(hidden.with_datapath("\n".join(lines)).datapath, pool))
     assert (rule.family, rule.group_bits, rule.merge_rounding) == ("late-add", 18, "rna")
+
+
+def test_a_cut_of_products_is_tried_as_the_cut_of_any_groups():
+    hidden = mxemu.unit("mi300x", "fp16").replace(groups=4, align_bits=48, group_bits=10, merge_rounding="rz")
+    ungrouped = hidden.replace(groups=1, align_bits=10, group_bits=48)
+    pool = pool_of(hidden, hidden.shape.k)
+    assert not pool.explained_by(ungrouped.datapath)
+    assert pool.explained_by(nearest_named_tree(ungrouped.datapath, pool))
 
 
 def test_a_tree_that_equals_no_rule_gets_no_name():

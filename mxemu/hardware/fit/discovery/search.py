@@ -21,6 +21,8 @@ from mxemu.model.rules.datapath import Datapath
 _WORK_PER_SEARCH = 1.5e9
 _WORK_PER_RUN = 6e9
 _WORK_TO_SIMPLIFY = 5e8
+# A tree that was found with the last of the run's work may still need a field mended.
+_LEAST_WORK_PER_SEARCH = 1e8
 # A tree that misses this share of the pool more likely has the wrong shape than a wrong field.
 _FAR = 0.08
 # The complexity that a tree may gain in one search before a fresh start competes with it.
@@ -78,7 +80,8 @@ class TreeSearch:
 
     def refit(self) -> tuple[Datapath, bool]:
         """The best tree that one more search finds, and whether it explains the pool."""
-        descent = Descent(self._pool, self._random, min(_WORK_PER_SEARCH, _WORK_PER_RUN - self._pool.work))
+        work_left = max(_WORK_PER_RUN - self._pool.work, _LEAST_WORK_PER_SEARCH)
+        descent = Descent(self._pool, self._random, min(_WORK_PER_SEARCH, work_left))
         found = descent.simplest(self._searched(descent))
         self._failures = self._failures + 1 if found.loss else 0
         self.tree = found.tree
@@ -112,6 +115,7 @@ class TreeSearch:
         self._first_start = self._first_start or first
 
         attempt = _Attempt(descent, first, starts, self._random, self._failures)
+        attempt.follow(self._suggest)
         if self._first_start is not first and not self._failures:
             # The first pool may have had no need of sums that the clues showed, and that this one needs.
             attempt.descend(self._first_start, REGULAR)
