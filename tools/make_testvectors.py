@@ -21,10 +21,11 @@ from mxemu.model.formats import (
     UE4M3,
     UE8M0,
 )
+from mxemu.model.rules.rule import Rule
 from mxemu.model.units.architectures import all_units
 from mxemu.model.units.unit import Scaling, Unit
 from tools import open_questions
-from tools.worked_rules import Chip, chip_of, is_worked
+from tools.worked_rules import answer, is_worked, worked_rule
 
 FOLDER = Path(__file__).resolve().parents[1] / "testvectors"
 
@@ -33,7 +34,7 @@ class Sheet(NamedTuple):
     """One file: the catalogued units that take some formats, in a column for each worked rule."""
 
     signature: Signature
-    columns: dict[Chip, list[Unit]]
+    columns: dict[Rule, list[Unit]]
 
 
 def _sheet(*fields, **named) -> Sheet:
@@ -41,7 +42,7 @@ def _sheet(*fields, **named) -> Sheet:
     columns = {}
     for unit in filter(is_worked, all_units()):
         if Signature.of(unit)._replace(k=signature.k) == signature:
-            columns.setdefault(chip_of(unit), []).append(unit)
+            columns.setdefault(worked_rule(unit), []).append(unit)
     return Sheet(signature, columns)
 
 
@@ -66,7 +67,9 @@ SHEETS = {
 def sheet_text(sheet: Sheet) -> str:
     """The vectors whose assumptions hold for at least one of the sheet's units, with their controls."""
     signature, vectors = sheet.signature, targeted(sheet.signature)
-    answers = {units[0]: {v.name: chip.answer(v) for v in vectors} for chip, units in sheet.columns.items()}
+    answers = {}
+    for rule, (unit, *_) in sheet.columns.items():
+        answers[unit] = {vector.name: answer(unit, rule, vector) for vector in vectors}
     tables = [findings_from(signature, vectors, words.values()) for words in answers.values()]
     useful = [vector for vector in vectors if any(applies(vector, table) for table in tables)]
     names = {vector.name for vector in useful} | {vector.control for vector in useful}

@@ -1,23 +1,31 @@
 """What no public GPU result settles, each with the vectors that would, or the reason that none can."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mxemu
 from mxemu.hardware.cases.dot_products import Signature, emulate
 from mxemu.hardware.cases.vectors import TargetedVector, as_cases, targeted
-from mxemu.model.rules.named import FusedRule, PairwiseRule
+from mxemu.model.rules.named import ExactRule, FusedRule, PairwiseRule
 from mxemu.model.rules.rule import Rule
 from mxemu.model.units.unit import Unit
-from tools.worked_rules import Chip, Exact, Fma, Fused, Grouped, Pairwise, Term, regular
+from tools.oracle import Oracle, Term, regular
+from tools.worked_rules import answer
+
+
+class Worked(NamedTuple):
+    """Arithmetic that no unit can have, so that the oracle must work it out."""
+
+    rule: Rule | None = None
+    """None means the unit's own."""
+    oracle: type[Oracle] = Oracle
 
 
 class Question(NamedTuple):
     text: str
     unit: Unit
     vector: str
-    rival: dict[str, Any] | Rule | Chip
-    """What would answer differently: other fields, another rule, or a chip that no rule describes."""
+    rival: dict[str, Any] | Rule | Worked
+    """What would answer differently: other fields, another rule, or a chip that no unit describes."""
 
     def find(self) -> TargetedVector:
         return next(vector for vector in targeted(Signature.of(self.unit)) if vector.name == self.vector)
@@ -26,8 +34,8 @@ class Question(NamedTuple):
         return self._answer(self.unit)
 
     def rival_answer(self) -> int:
-        if isinstance(self.rival, Chip):
-            return self.rival.answer(self.find())
+        if isinstance(self.rival, Worked):
+            return answer(self.unit, self.rival.rule or self.unit.rule, self.find(), self.rival.oracle)
         if isinstance(self.rival, Rule):
             return self._answer(self.unit.with_rule(self.rival))
         return self._answer(self.unit.replace(**self.rival))
@@ -36,23 +44,22 @@ class Question(NamedTuple):
         return int(emulate(unit, as_cases([self.find()]), path="general")[0])
 
 
-class _Descending(Fma):
-    def answer(self, vector):
-        return super().answer(replace(vector, a=vector.a[::-1], b=vector.b[::-1]))
+class _Descending(Oracle):
+    def dot(self, a, b, *others):
+        return super().dot(a[::-1], b[::-1], *others)
 
 
-class _ZerosCount(Grouped):
+class _ZerosCount(Oracle):
     """A zero product has its scales' exponent too."""
 
-    def product(self, factors):
-        exponents = [scale.exponent or 0 for scale in factors[2:]]
-        return super().product(factors)._replace(exponent=sum(exponents))
+    def product(self, x, y):
+        return super().product(x, y)._replace(exponent=x.exponent + y.exponent)
 
 
-class _CancelledIsZero(Grouped):
-    def step(self, products, c, fmt):
-        sums = [term if regular(term.value) else Term(0.0, None) for term in self.sums(products)]
-        return Fused.step(self, sums, c, fmt)
+class _CancelledIsZero(Oracle):
+    def group_sum(self, products):
+        group = super().group_sum(products)
+        return group if regular(group.value) else Term(0.0, None)
 
 
 def _unit(arch: str, fmt: str, instruction: str | None = None, **options: str) -> Unit:
@@ -90,7 +97,8 @@ _B200_FP4 = _unit("blackwell", "e2m1", scale="ue8m0")
 _HOPPER, _HOPPER_TF32, _HOPPER_FP8 = (_unit("hopper", fmt) for fmt in ("bf16", "tf32", "e4m3"))
 _HOPPER_FP8_HALF = _unit("hopper", "e4m3", acc="fp16")
 _LOWERED = _unit("hopper", "e4m3", "mma.sync.m16n8k16")
-_FP4_NUMBERS = 64, 35, 23, -139
+_FP64_IN_FOURS = Worked(ExactRule(step=4, nan=_FP64.nan))
+_FP64_UNFUSED = Worked(PairwiseRule(step=1, nan=_FP64.nan))
 _UNGROUPED = FusedRule(step=64, align_bits=35, exponent_floor=-139, nan=0x7FFFFFFF)
 
 _QUESTIONS = {
@@ -164,12 +172,12 @@ _QUESTIONS = {
     "The FMA rule, and AMD's MODE register": [
         ("fp32 NaN payload", _unit("cdna3", "fp32"), "nan/+c", _OTHER_NAN),
         ("fp64 NaN payload", _FP64, "nan/+c", {"nan": 0x7FF8000000000000}),
-        ("fp64: one rounding per k", _FP64, "step/1c", Exact(4)),
-        ("fp64: the product is not rounded", _FP64, "exact-products/last-bit", Pairwise(1)),
-        ("fp64: k ascends", _FP64, "step-order/last", _Descending(1)),
+        ("fp64: one rounding per k", _FP64, "step/1c", _FP64_IN_FOURS),
+        ("fp64: the product is not rounded", _FP64, "exact-products/last-bit", _FP64_UNFUSED),
+        ("fp64: k ascends", _FP64, "step-order/last", Worked(oracle=_Descending)),
         ("fp64: ties go to even", _FP64, "rounding/+tie-odd", {"rounding": "rz"}),
         ("fp64: subnormals are kept", _FP64, "subnormal-result/difference", {"flush": "sums"}),
-        ("fp64 on NVIDIA: one rounding per k", _unit("ampere", "fp64"), "step/1c", Exact(4)),
+        ("fp64 on NVIDIA: one rounding per k", _unit("ampere", "fp64"), "step/1c", _FP64_IN_FOURS),
         ("fp64 on NVIDIA: NaN payload", _unit("ampere", "fp64"), "nan/+c", {"nan": 0x7FF8000000000000}),
         ("Run under each MODE: rounding", _unit("cdna3", "fp32"), "rounding/+tie-even", {"rounding": "ru"}),
         ("Run under each MODE: subnormals", _unit("cdna3", "fp32"), "subnormal-a/half", {"flush": "a"}),
@@ -183,15 +191,15 @@ _QUESTIONS = {
             "A group of zero products has no exponent",
             _B200_FP4,
             "zero-group/products",
-            _ZerosCount(*_FP4_NUMBERS),
+            Worked(oracle=_ZerosCount),
         ),
         (
             "Nor has one with a zero scale",
             _unit("blackwell", "e2m1", scale="ue4m3"),
             "zero-group/scale",
-            _ZerosCount(*_FP4_NUMBERS),
+            Worked(oracle=_ZerosCount),
         ),
-        ("A group that cancels keeps its exponent", _B200_FP4, "c-bits/36", _CancelledIsZero(*_FP4_NUMBERS)),
+        ("A group that cancels keeps its exponent", _B200_FP4, "c-bits/36", Worked(oracle=_CancelledIsZero)),
     ],
     "Exponent floors and underflow": [
         *_floor(_unit("ampere", "bf16"), "rz"),

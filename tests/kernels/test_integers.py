@@ -9,7 +9,7 @@ from mxemu.kernels.operands import Operands
 from mxemu.model.reference.chain import dot
 from mxemu.model.units.architectures import all_units
 from tests.kernels.operands import dot_operands, raw_words
-from tests.model.reference.oracle import integer_dot
+from tools.oracle import integer_dot
 
 WRAPPING = {(u.rule, u.a_format, u.b_format, u.sparsity): u for u in all_units() if u.d_format.is_integer}
 UNITS = [*WRAPPING.values(), *(u.replace(overflow="saturate") for u in WRAPPING.values() if u.can_saturate)]

@@ -5,7 +5,7 @@ import pytest
 from mxemu.model.reference.chain import dot
 from mxemu.model.units.architectures import all_units
 from tests.kernels.operands import AIMS, aimed_operands, dot_operands, made_up_unit
-from tests.model.reference.oracle import Oracle
+from tools.oracle import Oracle
 
 # AMX and Arm have trees and no named rule. They are held to Intel's description and to QEMU instead.
 FLOAT_UNITS = [unit for unit in all_units() if unit.rule.family not in ("integer", "tree")]

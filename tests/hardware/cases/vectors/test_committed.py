@@ -12,7 +12,7 @@ from mxemu.model.units.architectures import all_units
 from tests.hardware.cases.vectors.committed import MANUAL, read_sheet
 from tools.make_testvectors import FOLDER, SHEETS, files
 from tools.open_questions import QUESTIONS
-from tools.worked_rules import chip_of, is_worked
+from tools.worked_rules import is_worked, worked_rule
 
 EACH_SHEET = pytest.mark.parametrize("sheet", SHEETS)
 ALL_QUESTIONS = [question for questions in QUESTIONS.values() for question in questions]
@@ -49,9 +49,9 @@ def test_every_unit_of_these_formats_gives_its_columns_answers(sheet):
 
 
 def test_every_other_unit_has_the_rule_of_one_that_has_a_column():
-    rules = {(chip, u.d_format): u.rule for s in SHEETS.values() for chip, (u, *_) in s.columns.items()}
+    rules = {(rule, u.d_format): u.rule for s in SHEETS.values() for rule, (u, *_) in s.columns.items()}
     units = filter(is_worked, all_units())
-    assert [unit for unit in units if rules.get((chip_of(unit), unit.d_format)) != unit.rule] == []
+    assert [unit for unit in units if rules.get((worked_rule(unit), unit.d_format)) != unit.rule] == []
 
 
 @EACH_SHEET

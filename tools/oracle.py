@@ -1,4 +1,4 @@
-"""Each named rule written out in plain arithmetic, with no tree. It shares no code with mxemu's three
+"""Each named rule written out in plain arithmetic, with no tree. It shares no code with mxemu's
 implementations, which all read the same trees and would agree on a wrong one.
 
 Numbers are Python floats where they are not finite or are zero, so that IEEE gives specials and signs, and
@@ -7,6 +7,7 @@ fractions otherwise.
 
 import math
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -88,9 +89,12 @@ def tiny(x, fmt):
 
 
 class Oracle:
-    def __init__(self, unit):
-        self.unit, self.rule, self.result = unit, unit.rule, unit.d_format
+    def __init__(self, unit, rule=None):
+        """Another rule may take the unit's own rule's place, even one that its formats forbid."""
+        self.unit, self.rule, self.result = unit, rule or unit.rule, unit.d_format
         self.keeps_signs = self.rule.family in ("reversed-fma", "complement", "floor")
+        # Most products of a targeted vector are the same zero.
+        self.read = cache(self._read)
 
     def dot(self, a, b, c, scale_a=(), scale_b=()):
         unit, rule = self.unit, self.rule
@@ -98,8 +102,8 @@ class Oracle:
         a, b, c, fmt = [*a, *padding], [*b, *padding], int(c), unit.c_format
         for start in range(0, len(a), rule.step):
             ks = range(start, start + rule.step)
-            pairs = [(self.factor("a", a[k], scale_a, k), self.factor("b", b[k], scale_b, k)) for k in ks]
-            products = [self.product(x, y) for x, y in pairs]
+            operands = [(a[k], b[k], self.scale_at(scale_a, k), self.scale_at(scale_b, k)) for k in ks]
+            pairs, products = zip(*(self.read(*words) for words in operands), strict=True)
             step = getattr(self, rule.family.replace("-", "_"))
             d = step(products, term(self.flushed("c", number(c, fmt), fmt), fmt))
             if d != d:
@@ -119,12 +123,24 @@ class Oracle:
             return x
         return sign(x) * 0.0 if self.keeps_signs or site in ("products", "sums") else 0.0
 
-    def factor(self, site, word, scales, k):
+    def scale_at(self, scales, k):
+        """None where there is no scale, as for padding."""
+        if not self.unit.scaling:
+            return None
+        block = k // self.unit.products_in(self.unit.scaling.block)
+        return scales[block] if block < len(scales) else None
+
+    def _read(self, a, b, scale_a, scale_b):
+        """The two factors of these words, and their product."""
+        x, y = self.factor("a", a, scale_a), self.factor("b", b, scale_b)
+        return (x, y), self.product(x, y)
+
+    def factor(self, site, word, scale_word):
         fmt, scaling, family = getattr(self.unit, f"{site}_format"), self.unit.scaling, self.rule.family
         x = term(self.flushed(site, number(word, fmt), fmt), FP16 if family == "lowered" else fmt)
-        if not scaling or (block := k // self.unit.products_in(scaling.block)) >= len(scales):
+        if scale_word is None:
             return x
-        scale = term(number(scales[block], scaling.format), scaling.format)
+        scale = term(number(scale_word, scaling.format), scaling.format)
         own = 0 if family == "grouped" else x.exponent or 0
         return Term(times(x.value, scale.value), own + (scale.exponent or 0))
 
@@ -180,7 +196,10 @@ class Oracle:
         return self.add(partial, c.value, self.rule.add_rounding)
 
     def grouped(self, products, c):
-        return self.fused([Term(total([p.value for p in run]), top(run)) for run in self.runs(products)], c)
+        return self.fused([self.group_sum(run) for run in self.runs(products)], c)
+
+    def group_sum(self, products):
+        return Term(total([p.value for p in products]), top(products))
 
     def late_add(self, products, c):
         rule, mode = self.rule, self.rule.merge_rounding
