@@ -122,8 +122,10 @@ def _inputs(units: Sequence[Unit]) -> str:
     widths = sorted({fmt.bits for fmt in formats})
     if len(formats) == 1 or widths[0] > 8:
         names = _joined(fmt.name for fmt in formats)
+    elif widths[-1] > 8:
+        names = "any float"
     else:
-        names = "any float" if widths[-1] > 8 else "8-bit" if widths[0] == 8 else f"{widths[0]}- to 8-bit"
+        names = "8-bit" if widths[0] == 8 else f"{widths[0]}- to 8-bit"
     return f"scaled {names}" if units[0].scaling else names
 
 

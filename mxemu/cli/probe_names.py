@@ -10,8 +10,7 @@ from mxemu.errors import InputError
 from mxemu.hardware.cases.dot_products import Signature
 from mxemu.hardware.kits import KitChip, KitRecipe
 from mxemu.hardware.protocol import checked_signature
-from mxemu.model.formats import FP32, FP64, INT32
-from mxemu.model.units.lookup import format_pair, scaling_named, unit
+from mxemu.model.units.lookup import default_accumulator, format_pair, scaling_named, unit
 from mxemu.model.units.unit import Unit
 
 
@@ -47,8 +46,8 @@ class Names:
         if (formats := format_names(self.fmt)) is None or self.instruction is not None:
             raise click.UsageError("give --arch, or without --instruction just --fmt")
         a, b = format_pair(formats)
-        widest = INT32 if a.is_integer else FP64 if a == FP64 else FP32
-        c, d = format_pair(format_names(self.acc) or widest)
+        c, d = format_pair(format_names(self.acc) or default_accumulator(a, b))
         scaling = scaling_named(self.scale, self.scale_block)
-        k = self.k if self.k is not None else 32 if scaling else 16
+        default_k = 32 if scaling else 16
+        k = default_k if self.k is None else self.k
         return checked_signature(Signature(a, b, k, c, d, scaling))

@@ -46,8 +46,9 @@ def report_on(
     if not as_json:
         if len(reports) > 1:
             _print_summary(reports)
-        for found in reports if details or len(reports) == 1 else ():
-            _print_report(found)
+        if details or len(reports) == 1:
+            for found in reports:
+                _print_report(found)
         if folder and reports:
             written = targets[0] if len(reports) == 1 else f"{len(reports)} files to {folder}"
             click.echo(plain(f"Wrote {written}."))

@@ -246,14 +246,12 @@ def without_gpu_code(load: Callable[..., Any]) -> Callable[..., Any]:
     """For `cpp_extension.load` and `load_inline`. An extension in C++ alone is built as usual."""
 
     def load_cpp(name: str, sources: Any = (), *args: Any, **kwargs: Any) -> Any:
-        is_inline = load.__name__ == "load_inline"
-        files = [] if is_inline else [sources] if isinstance(sources, str) else sources
-        has_gpu_text = is_inline and (kwargs.get("cuda_sources") or (args and args[0]))
-        if (
-            has_gpu_text
-            or kwargs.get("with_cuda")
-            or any(str(file).endswith((".cu", ".hip")) for file in files)
-        ):
+        if load.__name__ == "load_inline":
+            has_gpu_code = bool(kwargs.get("cuda_sources") or (args and args[0]))
+        else:
+            files = [sources] if isinstance(sources, str) else sources
+            has_gpu_code = any(str(file).endswith((".cu", ".hip")) for file in files)
+        if has_gpu_code or kwargs.get("with_cuda"):
             raise RefusedError(
                 f"mxemu run cannot emulate the CUDA extension {name!r}: only PyTorch and Triton"
             )

@@ -118,7 +118,9 @@ def _in_any_order(problem: Problem, units: list[Unit], plan: Plan, strict: bool)
 
     ball = _with_conversion(problem, unit, words, shuffled)
     outcome = _finished(ball, unit, epilogue, loose=True)
-    for late in ("c", "bias") if outcome.casts and epilogue.out.bits > 8 else ():
+    if not outcome.casts or epilogue.out.bits <= 8:
+        return outcome
+    for late in ("c", "bias"):
         if getattr(problem.terms, late) is not None:
             unfused = _wide_epilogue(problem, unit, plan.replace(after_cast=late))
             outcome = widest(outcome, _finished(ball, unit, unfused, loose=True))

@@ -21,10 +21,10 @@ from mxemu.hardware.fit.result import Fit
 from mxemu.hardware.protocol import describe
 from mxemu.hardware.runner import EmulatedRunner, Runner
 from mxemu.io.files import PathLike, locked
-from mxemu.model.formats import FP32, FP64, FormatLike, FormatsLike
+from mxemu.model.formats import FormatLike, FormatsLike
 from mxemu.model.rules.datapath import MAX_STEP
 from mxemu.model.rules.named import FmaRule
-from mxemu.model.units.lookup import format_pair, scaling_named, unit
+from mxemu.model.units.lookup import default_accumulator, format_pair, scaling_named, unit
 from mxemu.model.units.unit import MAX_DIMENSION, Unit
 from mxemu.ops.arrays import warn
 from mxemu.tasks import Progress, open_executor
@@ -117,8 +117,7 @@ class _Description(NamedTuple):
     def signature(self, k: int) -> Signature:
         assert self.fmt is not None
         a, b = format_pair(self.fmt)
-        default = FP64 if a == FP64 else FP32
-        c, d = format_pair(default if self.acc is None else self.acc)
+        c, d = format_pair(default_accumulator(a, b) if self.acc is None else self.acc)
         return Signature(a, b, k, c, d, scaling_named(self.scale, self.scale_block))
 
     def admits(self, signature: Signature) -> bool:

@@ -147,7 +147,9 @@ class _Statement:
 
 
 def _scaled_kind(k: int, scaling: Scaling) -> str:
-    return "mxf8f6f4" if k == 32 else "mxf4" if scaling.block == 32 else "mxf4nvf4"
+    if k == 32:
+        return "mxf8f6f4"
+    return "mxf4" if scaling.block == 32 else "mxf4nvf4"
 
 
 def _mma(recipe: KitRecipe) -> list[str]:

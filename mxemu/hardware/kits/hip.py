@@ -41,7 +41,7 @@ def _registers(recipe: KitRecipe, matrix: str, element: str | None = None) -> st
     fmt = recipe.format_of(matrix)
     assert fmt
     element = element or _ELEMENTS.get(fmt, "int")
-    element_bits = 64 if element == "long" else fmt.bits if fmt.bits > 8 else 32
+    element_bits = {"int": 32, "long": 64}.get(element, fmt.bits)
     length = recipe.storage(matrix).lane_bits // element_bits
     vector = element if length == 1 else f"Vector<{element}, {length}>"
     return f"*mine<{vector}>(tiles, {matrix.upper()})"

@@ -75,8 +75,11 @@ class SurveyArchive:
                 section: {entry[field]: entry for entry in summary.get(section, [])}
                 for section, field in _NAME_FIELDS.items()
             }
-            listed = [name for part in entries.values() for entry in part.values() for name in entry["files"]]
-            return entries, {name: archive.read(name) for name in listed}
+            files: dict[str, bytes] = {}
+            for section_entries in entries.values():
+                for entry in section_entries.values():
+                    files |= {name: archive.read(name) for name in entry["files"]}
+            return entries, files
 
     def _write(self) -> None:
         sections = {str(section): list(entries.values()) for section, entries in self._entries.items()}

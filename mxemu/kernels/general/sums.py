@@ -64,8 +64,10 @@ def sum_of(
         else:
             total = exact_sum(terms, limbs)
         if total[1] == 0:
+            # In IEEE 754 a zero sum is negative if every term is or, when it rounds down, if some term is.
+            ieee_sign = some if node.mode == RD else every
             signed = node.mode == NONE or node.zero == SIGNED_ZERO
-            total = (some if node.mode == RD else every) if signed else 0, 0, 0
+            total = ieee_sign if signed else 0, 0, 0
     if node.mode == NONE:
         return total, exponent
     fmt = formats[node.format]

@@ -130,4 +130,6 @@ def _quieted(word: int, fmt: Format, result: Format) -> int:
     """A quiet NaN with a word's sign and payload. An operand that is NaN only by its scale has no payload."""
     fraction = fmt.magnitude(word) % (1 << fmt.fraction_bits) if fmt.is_nan(word) else 0
     sign = result.sign_mask if word & fmt.sign_mask else 0
-    return int(sign | (result.nan_word or 0) | fraction << result.fraction_bits >> fmt.fraction_bits)
+    # The fraction keeps its top bits, whether the result's is wider or narrower.
+    payload = (fraction << result.fraction_bits) >> fmt.fraction_bits
+    return int(sign | (result.nan_word or 0) | payload)

@@ -46,7 +46,10 @@ class Counts:
 
     @property
     def best_kind(self) -> str:
-        return "raw" if self.raw else "stated" if self.stated else "paper" if self.paper else "inferred"
+        for kind, count in (("raw", self.raw), ("stated", self.stated), ("paper", self.paper)):
+            if count:
+                return kind
+        return "inferred"
 
     def __bool__(self) -> bool:
         return self.total > 0

@@ -82,6 +82,12 @@ def is_capability(arch: object) -> bool:
     return type(arch) is tuple and len(arch) == 2 and all(type(part) is int for part in arch)
 
 
+def default_accumulator(a: Format, b: Format) -> Format:
+    if FP64 in (a, b):
+        return FP64
+    return INT32 if a.is_integer else FP32
+
+
 def format_pair(names: FormatsLike, eight_bit: Pair | None = None) -> Pair:
     """Two formats from one name or a pair of names."""
     if not isinstance(names, tuple | list):
@@ -165,15 +171,14 @@ def _choose(
     scaling = scales and scales.scaling(sparse=bool(found[0].sparsity))
     if scaling or any(u.scaling is None for u in found):
         offered = _listed([str(u.scaling) for u in found if u.scaling]) or "no block scales"
-        if others := [
-            u.instruction for u in every if u.scaling == scaling and u not in found and instruction
-        ]:
+        others = [u.instruction for u in every if u.scaling == scaling and u not in found]
+        if instruction and others:
             offered += f", and {others[0]} takes these"
         found = [u for u in found if u.scaling == scaling]
         if not found:
             raise InputError(f"{arch} does not take {scaling} for {label}; it takes {offered}")
 
-    acc = acc or (FP64 if FP64 in inputs else INT32 if inputs[0].is_integer else FP32,) * 2
+    acc = acc or format_pair(default_accumulator(*inputs))
     for candidate in found:
         if (candidate.c_format, candidate.d_format) == acc:
             return candidate

@@ -223,4 +223,6 @@ def _stored(name: str, value: Any) -> Any:
     """A rule's field as JSON."""
     if isinstance(value, Datapath):
         return str(value).splitlines()
-    return hex(value) if name.endswith("nan") else list(value) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return list(value)
+    return hex(value) if name.endswith("nan") else value

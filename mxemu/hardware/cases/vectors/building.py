@@ -16,7 +16,6 @@ from mxemu.hardware.cases.vectors.feature import (
 )
 from mxemu.hardware.cases.vectors.space import Space
 from mxemu.hardware.cases.vectors.words import (
-    ONE,
     UnrepresentableError,
     binade,
     factor,
@@ -105,8 +104,10 @@ def _operands(draft: Draft, signature: Signature) -> tuple[dict[int, _Pair], lis
         products = {k: product for k, product in draft.products.items() if start <= k < start + block}
         shift = 0 if draft.scales else _scale_exponent(products, signature, fmt)
         pairs |= _pairs(products, signature, shift)
-        chosen = FactorPair(two(shift // 2), two(shift - shift // 2))
-        scale_a, scale_b = (draft.scales if start == 0 else FactorPair(ONE, ONE)) if draft.scales else chosen
+        if draft.scales and start == 0:
+            scale_a, scale_b = draft.scales
+        else:
+            scale_a, scale_b = two(shift // 2), two(shift - shift // 2)
         scales.append((word_of(scale_a, fmt), word_of(scale_b, fmt)))
     return pairs, scales
 

@@ -41,9 +41,9 @@ def _powers(space: Space, x: Fraction) -> tuple[Fraction, Fraction]:
 def product_normalisation(space: Space) -> Iterator[Draft]:
     # A lowered unit never aligns c, so there the last bit has to be a product's.
     as_product = space.eight_bit and not space.scaling and space.k >= 8 and space.gap > 25
+    above_last_bit = space.above_product if as_product else space.above_c
     for n in LIKELY_WIDTHS:
-        x = ONE if space.scaling else space.above_product(n) if as_product else space.above_c(n)
-        x = min(x, two(space.d.emax - 1))
+        x = ONE if space.scaling else min(above_last_bit(n), two(space.d.emax - 1))
         a, b = (THREE_HALVES * power for power in _powers(space, x))
         large, last_bit = {0: FactorPair(a, b), 1: FactorPair(-a, b)}, x * two(-n)
         claims = either(last_bit, "not normalised", AnswerKind.ELSE, "normalised")

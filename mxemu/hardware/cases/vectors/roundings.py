@@ -39,6 +39,18 @@ def _claims(
     return [Claim(sign * away, modes), Claim(smaller, set(ROUNDINGS) - modes)]
 
 
+def _ones_in_a_product(space: Space) -> int:
+    """The longest run of ones, up to 8, that a product can have."""
+    narrower, wider = sorted((space.a.fraction_bits, space.b.fraction_bits))
+    if wider >= 7:
+        return 8
+    if narrower >= 2 and wider >= 3:
+        return 6  # 63 = 7 * 9
+    if wider >= 2:
+        return 4  # 15 = 5 * 3
+    return 2
+
+
 def _windows(space: Space, bits: int) -> Iterator[tuple[str, int, range, Fraction]]:
     """Runs of ones, of both signs, for every width. A cut anywhere within a run leaves at least a half."""
     for start in range(0, space.deepest - 1, bits):
@@ -78,9 +90,7 @@ def c_rounding(space: Space) -> Iterator[Draft]:
     impossible=f"{ONE_PRODUCT}, or products cannot lie far enough apart",
 )
 def product_rounding(space: Space) -> Iterator[Draft]:
-    fractions = sorted((space.a.fraction_bits, space.b.fraction_bits))
-    # 63 = 7 * 9 and 15 = 3 * 5 are longer runs than a narrow operand holds alone.
-    bits = 8 if fractions[1] >= 7 else 6 if fractions >= [2, 3] else 4 if fractions[1] >= 2 else 2
+    bits = _ones_in_a_product(space)
     for label, sign, widths, ones in _windows(space, bits):
         x = space.above_product(widths.stop)
         products, c = beside_products(space, THREE_HALVES * x, sign * x * ones)

@@ -63,8 +63,10 @@ def scale_sign(space: Space) -> Iterator[Draft]:
     impossible=_NOT_FP4,
 )
 def group_exponent(space: Space) -> Iterator[Draft]:
+    if not space.fp4_form:
+        return
     products = {0: FactorPair(4 * ONE, 4 * ONE), 1: FactorPair(-4 * ONE, 4 * ONE)}
-    for n in range(20, 45, 4) if space.fp4_form else ():
+    for n in range(20, 45, 4):
         claims = either(two(-n), "the scales' alone", AnswerKind.ELSE, "includes the operands'")
         yield Draft(n, products, two(-n), claims, {"c-bits": range(n, n + 4)})
 
@@ -95,6 +97,8 @@ def zero_group(space: Space) -> Iterator[Draft]:
     impossible=_NOT_FP4,
 )
 def group_size(space: Space) -> Iterator[Draft]:
+    if not space.fp4_form:
+        return
     x = space.large_c(36, 36)
     needs: Needs = {
         "c-bits": (35,),
@@ -102,7 +106,7 @@ def group_size(space: Space) -> Iterator[Draft]:
         "result-bits": (space.precision,),
         **step_beyond(FP4_GROUP),
     }
-    for j in (1, 2, 3, 4, 7, 8, 15, 16, 31) if space.fp4_form else ():
+    for j in (1, 2, 3, 4, 7, 8, 15, 16, 31):
         together, _ = threshold(x - x * space.ulp / 2, j + 1, GROUP_SIZES)
         yield Draft(j, dict.fromkeys((0, j), -x * two(-36)), x, [together, Claim(x, range(1, j + 1))], needs)
 

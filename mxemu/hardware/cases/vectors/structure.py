@@ -46,9 +46,11 @@ _GROUPINGS = {
     impossible=f"there are fewer than four products, or {_TOO_CLOSE}",
 )
 def order(space: Space) -> Iterator[Draft]:
+    if space.gap < _LOST or space.k < 4:
+        return
     x = space.above_product(space.gap)
     terms = {"X": x, "x": -x, "y": x * two(-space.gap)}
-    for name, keepers in _ARRANGEMENTS.items() if space.gap >= _LOST and space.k >= 4 else ():
+    for name, keepers in _ARRANGEMENTS.items():
         claims = [
             Claim(terms["y"], keepers),
             Claim(AnswerKind.ELSE, set(ORDERS) - keepers, "any other order"),
