@@ -100,8 +100,10 @@ def _reading(tree: Datapath, family: type[FloatRule], result: Format) -> Rule:
     if family.family == "late-add":
         values |= _late_add_fields(tree, result)
     elif family.family == "lowered":
+        # The first pass has the rule's own rounding. The last may hold that of an empty pass after it.
         first = next(node.round for node in tree.sums if node.round)
-        values |= {"add_rounding": values["rounding"], "rounding": first.mode}
+        values["add_rounding"] = values["rounding"]
+        values |= {"rounding": first.mode, "result_bits": min(first.bits_in(result), result.fraction_bits)}
     names = [field.name for field in fields(family) if field.name in values]
     return family(**{name: _nearest_allowed(family, name, values[name]) for name in names})
 

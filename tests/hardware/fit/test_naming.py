@@ -92,6 +92,18 @@ def test_a_cut_of_products_is_tried_as_the_cut_of_any_groups():
     assert pool.explained_by(nearest_named_tree(ungrouped.datapath, pool))
 
 
+def test_a_pass_without_products_is_found_in_the_rounding_before_it():
+    lowered = mxemu.unit("h100", "e4m3", acc="fp16", instruction="mma.sync.m16n8k32")
+    hidden = lowered.replace(groups=3, group_run=22, align_bits=1, align_rounding="ru", result_bits=5)
+    lines = [
+        "s0 = p0..p21  align(1, ru)  round(rne, bits=5)",
+        "s1 = s0 + p22..p31  align(1, ru)  round(ru, bits=1)",
+        "d = s1 + c  round(rne)",
+    ]
+    rule = next(named_rules_like(hidden.with_datapath("\n".join(lines)).datapath, pool_of(hidden, 32)))
+    assert (rule.family, rule.groups, rule.group_run, rule.result_bits) == ("lowered", 3, 22, 5)
+
+
 def test_a_tree_that_equals_no_rule_gets_no_name():
     lines = ["s0 = p1 + p2  round(rz)", "s1 = p0 + c  round(ru)", "d = s0 + s1 + p3  round(rne)"]
     hidden = mxemu.unit("v100", "fp16").with_datapath("\n".join(lines))
