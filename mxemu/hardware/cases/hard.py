@@ -4,6 +4,7 @@ A *term* is a product or c. Unlike the suites, these cases may change from one r
 """
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -167,19 +168,25 @@ def mutated(signature: Signature, random: Generator, parents: Cases, count: int)
 
 
 def twinned(signature: Signature, parents: Cases) -> Cases:
-    """Each parent with its smallest product once more, at each k nearby in turn.
+    """Each parent with its smallest product, t, as two products: there, and at each k nearby in turn.
 
-    A cut that just loses that product loses its twin too, unless the device first adds the two up. Nothing
-    else may show such a group, so these cases are made from those that show a cut.
+    The parents are cases that show a cut, by whether it loses t. Two things about such a cut show only where
+    two tiny products meet. With t and t, a group that adds them up before the cut keeps what the cut would
+    lose. And 2t and -t can cancel if the cut rounds, but not if it truncates one bit lower.
     """
+    a_format = signature.a_format
     with np.errstate(invalid="ignore", over="ignore"):
-        sizes = abs(values_of(parents.a, signature.a_format) * values_of(parents.b, signature.b_format))
+        sizes = abs(values_of(parents.a, a_format) * values_of(parents.b, signature.b_format))
     rows, smallest = np.arange(parents.size), np.where(sizes > 0, sizes, np.inf).argmin(axis=1)
+    once = parents.a[rows, smallest]
+    twice = drawing.scaled(once, a_format, np.ones(parents.size, np.int64))
+    pairs = [(once, once), (twice, negated(once, a_format))]
     parts = []
-    for distance in _TWIN_DISTANCES:
+    for (first, second), distance in product(pairs, _TWIN_DISTANCES):
         twin = (smallest + distance) % signature.k
         a, b = parents.a.copy(), parents.b.copy()
-        a[rows, twin], b[rows, twin] = a[rows, smallest], b[rows, smallest]
+        a[rows, smallest] = first
+        a[rows, twin], b[rows, twin] = second, b[rows, smallest]
         parts.append(parents._replace(a=a, b=b))
     return Cases.joined(parts)
 

@@ -163,7 +163,8 @@ def catalogued_units(signature: Signature) -> list[Unit]:
         return (
             (unit.a_format, unit.b_format) != signature[:2],
             unit.shape.k != signature.k,
-            unit.arch == "ieee",
+            # Files may fit several rules, and a device is more likely a matrix unit than IEEE additions.
+            unit.arch == "ieee" or unit.rule.family == "scalar",
         )
 
     units = []

@@ -34,17 +34,27 @@ def test_a_cut_that_a_coarser_one_hides_shows_at_the_boundaries_of_a_model_witho
     assert misses(suites.suite_cases(Signature.of(model), 0, 0, 20_000)) == 0
 
 
-def test_groups_that_cut_nothing_show_in_the_twins_of_cases_that_show_the_cut_after_them():
-    late_add = mxemu.unit("mi300x", "fp16").replace(merge_rounding="rne", sum_bits=20)
-    device = late_add.replace(groups=3, align_bits=48, group_bits=40)
-    model = late_add.replace(align_bits=40, align_rounding="rne", group_bits=48)
+LATE_ADD = mxemu.unit("mi300x", "bf16").replace(merge_rounding="rne", sum_bits=20, group_bits=48)
+
+
+@pytest.mark.parametrize(
+    ("device", "model"),
+    [
+        ({"groups": 3, "align_bits": 48, "group_bits": 40}, {"align_bits": 40, "align_rounding": "rne"}),
+        ({"align_bits": 40, "align_rounding": "rna"}, {"align_bits": 41, "align_rounding": "rz"}),
+    ],
+    ids=["groups that cut nothing", "a cut that rounds"],
+)
+def test_what_takes_two_tiny_products_shows_in_the_twins_of_cases_with_one(device, model):
+    device, model = LATE_ADD.replace(**device), LATE_ADD.replace(**model)
     signature, random = Signature.of(model), np.random.default_rng(0)
-    aimed = term_cases(signature, random, 20_000, 3, aim=Aim(widths=(20, 40)))
+    aimed = term_cases(signature, random, 100_000, 3, aim=Aim(widths=(20, 40)))
 
     def refute(unit, cases):
         return words(unit)(cases) != words(model)(cases)
 
-    show_the_cut = aimed.select(refute(model.replace(align_bits=41), aimed))
+    wider, narrower = (model.replace(align_bits=model.align_bits + shift) for shift in (1, -1))
+    show_the_cut = aimed.select(refute(wider, aimed) | refute(narrower, aimed))
     assert not refute(device, aimed).any()
     assert refute(device, twinned(signature, show_the_cut)).any()
 
