@@ -4,7 +4,7 @@ A *term* is a product or c. Unlike the suites, these cases may change from one r
 """
 
 from collections.abc import Callable, Sequence
-from itertools import product
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,10 @@ from mxemu.hardware.cases import drawing
 from mxemu.hardware.cases.dot_products import Cases, Signature
 from mxemu.hardware.cases.drawing import mixture, negated, sprinkled, values_of, words_in
 from mxemu.hardware.cases.suites import scale_count
-from mxemu.model.formats import FP16, Array
+from mxemu.model.formats import FP16, Array, Format
+
+Model = Callable[[Cases], Array]
+"""Gives the words of some cases' results."""
 
 # Beyond every width and every `drop` that a datapath can have.
 _FARTHEST_GAP = 132
@@ -180,54 +183,69 @@ def twinned(signature: Signature, parents: Cases) -> Cases:
     rows, smallest = np.arange(parents.size), np.where(sizes > 0, sizes, np.inf).argmin(axis=1)
     once = parents.a[rows, smallest]
     twice = drawing.scaled(once, a_format, np.ones(parents.size, np.int64))
-    pairs = [(once, once), (twice, negated(once, a_format))]
     parts = []
-    for (first, second), distance in product(pairs, _TWIN_DISTANCES):
-        twin = (smallest + distance) % signature.k
-        a, b = parents.a.copy(), parents.b.copy()
+    for first, second in ((once, once), (twice, negated(once, a_format))):
+        a = parents.a.copy()
         a[rows, smallest] = first
-        a[rows, twin], b[rows, twin] = second, b[rows, smallest]
-        parts.append(parents._replace(a=a, b=b))
+        for distance in _TWIN_DISTANCES:
+            twin = (smallest + distance) % signature.k
+            parts.append(_with_twin(parents._replace(a=a), smallest, twin, second))
     return Cases.joined(parts)
 
 
-def boundary_cases(
-    signature: Signature, random: Generator, parents: Cases, model: Callable[[Cases], Array]
-) -> Cases:
-    """For each parent, two cases that differ in one operand's last bit, and between which the result changes.
+def boundary_cases(signature: Signature, random: Generator, parents: Cases, model: Model) -> Cases:
+    """Pairs of cases that differ in one operand's last bit, and between which the result changes.
 
     A fine cut that a coarser one follows seldom shows, because the coarser one hides it. It does show where
     every later cut and rounding is about to tip, and that is where the result changes. A model that lacks
     the fine cut finds that place too, and the device then tips a little to one side of it.
+
+    In half of the parents c varies, and in the others a product's a. Its last bit may be too coarse to come
+    that close, so a second product, at a k nearby, then grows from zero until it closes the gap.
     """
     half = parents.size // 2
     by_a, by_c = parents.select(slice(half)), parents.select(slice(half, None))
-    chosen = np.arange(half), _some_product(signature, random, by_a)
+    rows, place = np.arange(half), _some_product(signature, random, by_a)
 
-    def with_a(magnitudes: Array) -> Cases:
-        a = by_a.a.copy()
-        a[chosen] = drawing.with_magnitude(a[chosen], signature.a_format, magnitudes)
-        return by_a._replace(a=a)
+    def with_a(cases: Cases, ks: Array, magnitudes: Array) -> Cases:
+        a = cases.a.copy()
+        a[rows, ks] = drawing.with_magnitude(a[rows, ks], signature.a_format, magnitudes)
+        return cases._replace(a=a)
 
     def with_c(magnitudes: Array) -> Cases:
         return by_c._replace(c=drawing.with_magnitude(by_c.c, signature.c_format, magnitudes))
 
-    found = []
-    for vary, words, fmt in (
-        (with_a, by_a.a[chosen], signature.a_format),
-        (with_c, by_c.c, signature.c_format),
-    ):
+    def starts(words: Array, fmt: Format) -> Array:
         # From zero, the boundary is where the term first counts, and its last bit is then finest.
-        low = np.where(random.random(len(words)) < 0.6, 0, drawing.magnitudes_of(words, fmt))
-        high = np.full(len(words), fmt.largest_magnitude)
-        before = model(vary(low))
-        # Bisection: magnitudes are ordered as their values are.
-        for _ in range(fmt.magnitude_bits):
-            middle = low + (high - low) // 2
-            unchanged = model(vary(middle)) == before
-            low, high = np.where(unchanged, middle, low), np.where(unchanged, high, middle)
-        found += [vary(low), vary(high)]
-    return Cases.joined(found)
+        return np.where(random.random(len(words)) < 0.6, 0, drawing.magnitudes_of(words, fmt))
+
+    a_format, c_format = signature.a_format, signature.c_format
+    around_a = _bisected(partial(with_a, by_a, place), starts(by_a.a[rows, place], a_format), a_format, model)
+    around_c = _bisected(with_c, starts(by_c.c, c_format), c_format, model)
+
+    twin = (place + random.choice(_TWIN_DISTANCES, half)) % signature.k
+    below = _with_twin(around_a[0], place, twin, by_a.a[rows, place])
+    closer = _bisected(partial(with_a, below, twin), np.zeros(half, np.int64), a_format, model)
+    return Cases.joined([*around_a, *around_c, *closer])
+
+
+def _bisected(vary: Callable[[Array], Cases], low: Array, fmt: Format, model: Model) -> tuple[Cases, Cases]:
+    """The cases on both sides of a change of the result, as an operand's magnitude grows from `low`."""
+    high = np.full(len(low), fmt.largest_magnitude)
+    before = model(vary(low))
+    # Magnitudes are ordered as their values are.
+    for _ in range(fmt.magnitude_bits):
+        middle = low + (high - low) // 2
+        unchanged = model(vary(middle)) == before
+        low, high = np.where(unchanged, middle, low), np.where(unchanged, high, middle)
+    return vary(low), vary(high)
+
+
+def _with_twin(cases: Cases, place: Array, twin: Array, a_words: Array) -> Cases:
+    """Each case with another product at the k `twin`: of the given a, and of the b at `place`."""
+    rows, a, b = np.arange(cases.size), cases.a.copy(), cases.b.copy()
+    a[rows, twin], b[rows, twin] = a_words, b[rows, place]
+    return cases._replace(a=a, b=b)
 
 
 def _some_product(signature: Signature, random: Generator, cases: Cases) -> Array:

@@ -34,6 +34,18 @@ def test_a_cut_that_a_coarser_one_hides_shows_at_the_boundaries_of_a_model_witho
     assert misses(suites.suite_cases(Signature.of(model), 0, 0, 20_000)) == 0
 
 
+def test_products_that_are_added_before_a_cut_show_at_the_boundaries_of_a_model_that_cuts_each():
+    device = mxemu.unit("rdna4", "fp16", acc="fp16", instruction="v_dot2_f16_f16")
+    model = device.with_datapath(
+        "d = p0 + p1 + c(offset=-2, drop=24)  align(24, rd, floor=-16)  round(rne, zero=plus)"
+    )
+    cases = boundaries(model, 2000)
+    differs = (words(device)(cases) != words(model)(cases)) & ~device.d_format.is_nan(words(model)(cases))
+    by_one_product, by_c, by_a_second_product = np.split(differs, 3)
+    assert not by_one_product.any() and not by_c.any()
+    assert np.count_nonzero(by_a_second_product) > 5
+
+
 LATE_ADD = mxemu.unit("mi300x", "bf16").replace(merge_rounding="rne", sum_bits=20, group_bits=48)
 
 
