@@ -35,13 +35,14 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 
 def fingerprint(value: Any) -> str:
     """A digest that changes with the value. A function's covers its code and the variables that it reads."""
-    return hashlib.sha256(repr(_contents(value, ())).encode()).hexdigest()
+    return hashlib.sha256(repr(_contents(value, {})).encode()).hexdigest()
 
 
-def _contents(value: Any, within: tuple[int, ...]) -> Any:
+def _contents(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
     """What decides a value, as lists and text that hold no address and no line number.
 
-    `within` has the identities of the values that hold this one, since it may hold them in its turn.
+    A function or a container may come up again, even within itself. Then it is known by its number in `seen`,
+    which also keeps it alive, so that no other object gets its identity.
     """
     if isinstance(value, _KNOWN_BY_REPR):
         return repr(value)
@@ -49,11 +50,13 @@ def _contents(value: Any, within: tuple[int, ...]) -> Any:
         return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
-    if id(value) in within:
-        return within.index(id(value))
+    if isinstance(value, FunctionType) or _is_container(value):
+        if id(value) in seen:
+            return seen[id(value)][0]
+        seen[id(value)] = len(seen), value
     parts = _parts(value)
     if parts is not None:
-        return [_contents(part, (*within, id(value))) for part in parts]
+        return [_contents(part, seen) for part in parts]
     # Another object's repr may leave out its contents, as a data frame's does.
     try:
         return hashlib.sha256(pickle.dumps(value)).hexdigest()
