@@ -34,7 +34,10 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 
 
 def fingerprint(value: Any) -> str:
-    """A digest that changes with the value. A function's covers its code and the variables that it reads."""
+    """A digest that changes with the value. A function's covers its code and the variables that it reads.
+
+    A study's folder stores it, so what it is made of is part of that format.
+    """
     return hashlib.sha256(repr(_contents(value, {})).encode()).hexdigest()
 
 
@@ -50,6 +53,9 @@ def _contents(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
         return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
+    if isinstance(value, CodeType):
+        # The code that runs is not the source text's if the file was edited after it was imported.
+        return [value.co_code, value.co_names, _contents(value.co_consts, seen)]
     if isinstance(value, FunctionType) or _is_container(value):
         if id(value) in seen:
             return seen[id(value)][0]
@@ -81,9 +87,6 @@ def _parts(value: Any) -> list[Any] | None:
         return [entries.shape, entries.row, entries.col, entries.data]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, CodeType):
-        # The code that runs is not the source text's if the file was edited after it was imported.
-        return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, FunctionType):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, _variables_read(value)]
     return None
