@@ -7,7 +7,7 @@ from mxemu.hardware.answers.sets import Answers
 from mxemu.hardware.cases import suites
 from mxemu.hardware.cases.dot_products import Cases, Signature, emulate
 from mxemu.hardware.cases.hard import term_cases
-from mxemu.hardware.fit.discovery.moves import Anatomy, valid
+from mxemu.hardware.fit.discovery.moves import Anatomy, if_valid
 from mxemu.hardware.fit.discovery.tuning import shared_fields
 from mxemu.hardware.fit.pool import Pool, Variants, unit_of
 from mxemu.model.rules.rule import TreeRule
@@ -28,7 +28,7 @@ def test_a_tree_of_a_grid_is_wrong_exactly_where_its_unit_is(seed):
     for move in anatomy.some(list(shared_fields(anatomy)), 8):
         variants = move.variants()
         index = int(random.integers(len(variants.values)))
-        for unit in valid(lambda: unit_of(signature, TreeRule(tree=move.choice(index)))):  # noqa: B023
+        for unit in if_valid(lambda: unit_of(signature, TreeRule(tree=move.choice(index)))):  # noqa: B023
             found = emulate(unit, cases, path="general")
             wrong = (found != d) & ~(is_nan(found) & is_nan(d))
             assert ((pool.losses(variants.only([index])).by_case > 0) == wrong).all()
