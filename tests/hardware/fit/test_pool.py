@@ -25,7 +25,7 @@ def test_a_tree_of_a_grid_is_wrong_exactly_where_its_unit_is(seed):
     assert not pool.losses(Variants.of(hidden.datapath)).by_case.any()
 
     anatomy, refuted = Anatomy(hidden.datapath, signature, random), 0
-    for move in anatomy.some(list(shared_fields(anatomy)), 8):
+    for move in anatomy.sample(list(shared_fields(anatomy)), 8):
         variants = move.variants()
         index = int(random.integers(len(variants.values)))
         for unit in if_valid(lambda: unit_of(signature, TreeRule(tree=move.choice(index)))):  # noqa: B023
