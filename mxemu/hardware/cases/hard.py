@@ -170,6 +170,13 @@ def mutated(signature: Signature, random: Generator, parents: Cases, count: int)
     )
 
 
+def mirrored(signature: Signature, parents: Cases) -> Cases:
+    """Each parent with every term negated. A cut that rounds up or down may show on one sign only."""
+    return parents._replace(
+        a=negated(parents.a, signature.a_format), c=negated(parents.c, signature.c_format)
+    )
+
+
 def twinned(signature: Signature, parents: Cases) -> Cases:
     """Each parent with its smallest product, t, as two products: there, and at each k nearby in turn.
 

@@ -16,6 +16,7 @@ from mxemu.hardware.cases.dot_products import Cases, Signature, emulate, keys
 from mxemu.hardware.cases.hard import (
     Aim,
     boundary_cases,
+    mirrored,
     mutated,
     nan_cases,
     piled_cases,
@@ -225,13 +226,16 @@ class LiveLoop(Loop):
         parents = self._term_cases(dict.fromkeys((2, 3), _BATCH // 16), aim=aim)
         parents = parents.select(self.random.permutation(parents.size))
         sharpest = self.fitter.pool.sharpest(_SHARPEST).cases
+        near_sharpest = mutated(self.signature, self.random, sharpest, _BATCH // 4)
         return Cases.joined(
             [
                 boundary_cases(self.signature, self.random, parents, self.predicted),
+                boundary_cases(self.signature, self.random, near_sharpest, self.predicted),
                 self._term_cases(counts, aim=aim),
                 self._term_cases({1: _BATCH // 8, **counts}, edges=True, aim=aim),
                 piled_cases(self.signature, self.random, _BATCH // 8, aim),
                 mutated(self.signature, self.random, sharpest, _BATCH // 2),
+                mirrored(self.signature, sharpest),
                 twinned(self.signature, sharpest),
             ]
         )

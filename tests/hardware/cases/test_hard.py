@@ -6,7 +6,7 @@ import pytest
 import mxemu
 from mxemu.hardware.cases import suites
 from mxemu.hardware.cases.dot_products import Signature, emulate
-from mxemu.hardware.cases.hard import Aim, boundary_cases, term_cases, twinned
+from mxemu.hardware.cases.hard import Aim, boundary_cases, mirrored, term_cases, twinned
 
 # The first sum's cut is rounded away, and what is left of it is cut far more coarsely.
 HIDDEN_CUT = """
@@ -69,6 +69,22 @@ def test_what_takes_two_tiny_products_shows_in_the_twins_of_cases_with_one(devic
     show_the_cut = aimed.select(refute(wider, aimed) | refute(narrower, aimed))
     assert not refute(device, aimed).any()
     assert refute(device, twinned(signature, show_the_cut)).any()
+
+
+def test_a_cut_that_rounds_up_shows_in_the_mirror_of_cases_that_it_passes():
+    host = mxemu.unit("h100", "bf16")
+    device, truncating, wide = (
+        host.replace(align_bits=bits, align_rounding=cut)
+        for bits, cut in ((36, "ru"), (36, "rz"), (48, "rz"))
+    )
+    signature, random = Signature.of(host), np.random.default_rng(0)
+    cases = term_cases(signature, random, 20_000, 2, aim=Aim(widths=(36,)))
+
+    def refute(unit, cases):
+        return words(unit)(cases) != words(wide)(cases)
+
+    rule_out_truncation_only = cases.select(refute(truncating, cases) & ~refute(device, cases))
+    assert refute(device, mirrored(signature, rule_out_truncation_only)).any()
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "tf32", "fp64"])

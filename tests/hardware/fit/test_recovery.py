@@ -7,7 +7,8 @@ import pytest
 
 import mxemu
 from mxemu.hardware.cases import suites
-from mxemu.model.rules.named import FAMILIES
+from mxemu.model.rules.named import FAMILIES, LateAddRule
+from mxemu.model.units.unit import Shape
 from tests.hardware.fit.devices import FMA, VOLTA, Counting, fma, words
 from tools import refine_campaign as campaign
 from tools.refine_campaign import MADE_UP_FAMILIES
@@ -35,6 +36,33 @@ def test_a_catalogued_rule_is_recovered(family):
 @pytest.mark.parametrize("seed", [2, 3, 5, 6, 7, 10])
 def test_a_made_up_unit_is_recovered(seed):
     assert campaign.recovery(*campaign.made_up(seed), cases=5000, fresh=2000).faults == []
+
+
+@pytest.mark.slow
+def test_a_cut_that_rounds_is_not_taken_for_a_truncation_when_a_step_has_no_room_for_twins():
+    rule = LateAddRule(
+        step=3,
+        rounding="rz",
+        flush=("a", "sums"),
+        overflow="saturate",
+        signed_zeros=True,
+        nan=0x7C63,
+        groups=3,
+        align_bits=48,
+        align_rounding="rd",
+        normalise_products=True,
+        group_bits=42,
+        sum_bits=24,
+        c_bits=46,
+        c_cutoff=37,
+        normalised_bits=47,
+        merge_rounding="rne",
+        exponent_floor=-13,
+        product_overflow=False,
+    )
+    hidden = mxemu.unit("h100", "fp16", acc="fp16").with_rule(rule)
+    hidden = dataclasses.replace(hidden, shape=Shape(1, 1, 9))
+    assert campaign.recovery(hidden, 9, cases=50_000, fresh=10_000).faults == []
 
 
 @pytest.mark.parametrize("family", MADE_UP_FAMILIES)
