@@ -36,6 +36,11 @@ def words_in(fmt: Format, random: Generator, exponents: Array) -> Array:
     return _packed(fmt, random.random(shape) < 0.5, magnitude)
 
 
+def finite_words(fmt: Format, random: Generator, shape: tuple[int, ...]) -> Array:
+    """Each finite word as often as any other."""
+    return _packed(fmt, random.random(shape) < 0.5, random.integers(fmt.largest_magnitude + 1, size=shape))
+
+
 def special_words(fmt: Format, random: Generator, shape: tuple[int, ...]) -> Array:
     """Infinities, and NaNs with any payload; the largest value where a format has neither."""
     if fmt.inf_word is None:

@@ -23,6 +23,8 @@ Model = Callable[[Cases], Array]
 _FARTHEST_GAP = 132
 # Products of one group are neighbours, or take turns with those of up to three other groups.
 _TWIN_DISTANCES = (-4, -3, -2, -1, 1, 2, 3, 4)
+# Of the sums of two random fp6 products, only a few in a thousand are small enough.
+_CANDIDATES_PER_REMAINDER = 32
 
 
 class Aim(NamedTuple):
@@ -234,6 +236,25 @@ def boundary_cases(signature: Signature, random: Generator, parents: Cases, mode
     below = _with_twin(around_a[0], place, twin, by_a.a[rows, place])
     closer = _bisected(partial(with_a, below, twin), np.zeros(half, np.int64), a_format, model)
     return Cases.joined([*around_a, *around_c, *closer])
+
+
+def remainder_cases(signature: Signature, random: Generator, count: int, model: Model) -> Cases:
+    """The smallest sums of the last two products, each with a c that cancels all but its last bit.
+
+    Narrow operands cannot make a tiny product, and a device may flush a tiny c. Such a remainder is then
+    the only way to a result that underflows.
+    """
+    cases = term_cases(signature, random, count * _CANDIDATES_PER_REMAINDER, 1)
+    cases.a[:], cases.c[:] = 0, 0
+    for words, fmt in ((cases.a, signature.a_format), (cases.b, signature.b_format)):
+        words[:, -2:] = drawing.finite_words(fmt, random, words[:, -2:].shape)
+    sums = values_of(model(cases), signature.d_format)
+    smallest = np.where(abs(sums) > 0, abs(sums), np.inf).argsort(kind="stable")[:count]
+
+    c_format = signature.c_format
+    opposite = drawing.nearest_words(-sums[smallest], c_format)
+    magnitudes = drawing.magnitudes_of(opposite, c_format) + random.choice((-1, 1), count)
+    return cases.select(smallest)._replace(c=drawing.with_magnitude(opposite, c_format, magnitudes))
 
 
 def _bisected(vary: Callable[[Array], Cases], low: Array, fmt: Format, model: Model) -> tuple[Cases, Cases]:

@@ -20,6 +20,7 @@ from mxemu.hardware.cases.hard import (
     mutated,
     nan_cases,
     piled_cases,
+    remainder_cases,
     term_cases,
     twinned,
 )
@@ -234,6 +235,7 @@ class LiveLoop(Loop):
                 self._term_cases(counts, aim=aim),
                 self._term_cases({1: _BATCH // 8, **counts}, edges=True, aim=aim),
                 piled_cases(self.signature, self.random, _BATCH // 8, aim),
+                remainder_cases(self.signature, self.random, _BATCH // 32, self.predicted),
                 mutated(self.signature, self.random, sharpest, _BATCH // 2),
                 mirrored(self.signature, sharpest),
                 twinned(self.signature, sharpest),

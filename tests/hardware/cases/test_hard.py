@@ -6,7 +6,7 @@ import pytest
 import mxemu
 from mxemu.hardware.cases import suites
 from mxemu.hardware.cases.dot_products import Signature, emulate
-from mxemu.hardware.cases.hard import Aim, boundary_cases, mirrored, term_cases, twinned
+from mxemu.hardware.cases.hard import Aim, boundary_cases, mirrored, remainder_cases, term_cases, twinned
 
 # The first sum's cut is rounded away, and what is left of it is cut far more coarsely.
 HIDDEN_CUT = """
@@ -85,6 +85,19 @@ def test_a_cut_that_rounds_up_shows_in_the_mirror_of_cases_that_it_passes():
 
     rule_out_truncation_only = cases.select(refute(truncating, cases) & ~refute(device, cases))
     assert refute(device, mirrored(signature, rule_out_truncation_only)).any()
+
+
+@pytest.mark.parametrize("flush", [("b", "c"), ("a", "b", "c")])
+def test_flushed_sums_of_narrow_operands_show_in_what_c_leaves_of_the_smallest(flush):
+    host = mxemu.unit("b200", ("e3m2", "e2m3"), acc="fp16")
+    device, model = host.replace(flush=(*flush, "sums")), host.replace(flush=flush)
+    signature, random = Signature.of(model), np.random.default_rng(0)
+
+    def misses(cases):
+        return np.count_nonzero(words(device)(cases) != words(model)(cases))
+
+    assert misses(remainder_cases(signature, random, 1024, words(model))) > 5
+    assert misses(term_cases(signature, random, 20_000, 3, edges=True)) == 0
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "tf32", "fp64"])
