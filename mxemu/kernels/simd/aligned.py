@@ -64,11 +64,15 @@ class _AlignedSum:
     def result(self) -> HeldTerm:
         terms, node = self.terms, self.node
         products = sum(isinstance(term, Product) for term in node.terms)
-        if products >= (_LONG_ALONE if products == terms.unit.step else _LONG_AMONG_OTHERS):
+        is_long = products >= (_LONG_ALONE if products == terms.unit.step else _LONG_AMONG_OTHERS)
+        if is_long:
             self._next_pass()
 
         if self._fits_int32():
             counts = self._int32_counts()
+            # Without AVX-512, a count's rounding is a long chain of instructions too.
+            if node.round and is_long and not self.top.function.has_avx512:
+                self.top, *counts = terms.next_pass(self.top, *counts)
             if node.round:
                 return HeldTerm(self._with_specials(self._finished_counts(counts)))
             count = counts[0] if len(counts) == 1 else _added_in_float64(counts)
