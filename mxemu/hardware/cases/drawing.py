@@ -121,6 +121,12 @@ def nearest_words(values: Array, fmt: Format) -> Array:
     return finite.astype(fmt.dtype).view(fmt.word_dtype)
 
 
+def opposite_words(values: Array, fmt: Format, ulps: Array | int) -> Array:
+    """The words that cancel these values, moved so many last places away from zero."""
+    words = nearest_words(-values, fmt)
+    return with_magnitude(words, fmt, magnitudes_of(words, fmt) + ulps)
+
+
 def _packed(fmt: Format, negative: Array, magnitudes: Array) -> Array:
     words = np.clip(magnitudes, 0, fmt.largest_magnitude).astype(fmt.word_dtype) << fmt.padding_bits
     return np.where(negative, negated(words, fmt), words)

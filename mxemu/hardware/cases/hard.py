@@ -23,7 +23,7 @@ Model = Callable[[Cases], Array]
 _FARTHEST_GAP = 132
 # Products of one group are neighbours, or take turns with those of up to three other groups.
 _TWIN_DISTANCES = (-4, -3, -2, -1, 1, 2, 3, 4)
-# Of the sums of two random fp6 products, only a few in a thousand are small enough.
+# Of the sums of two random fp6 products, few are so small that c's last place is subnormal.
 _CANDIDATES_PER_REMAINDER = 32
 
 
@@ -88,9 +88,9 @@ def term_cases(
         if scaling:
             both = values_of(scales[0], scaling.format) * values_of(scales[1], scaling.format)
             values *= both[rows[:, None], places // scaling.block]
-        opposite = drawing.nearest_words(-(values * is_product).sum(axis=1), c_format)
+        sums = (values * is_product).sum(axis=1)
     ulps = random.choice((-1, 0, 0, 0, 1), count) if edges else 0
-    opposite = drawing.with_magnitude(opposite, c_format, drawing.magnitudes_of(opposite, c_format) + ulps)
+    opposite = drawing.opposite_words(sums, c_format, ulps)
     as_drawn = drawing.nearest_words(values[rows, own], c_format)
     # c has more fraction bits than most products, and may use them all, unless it is to be a tie.
     c_exponents = exponents[rows, own] if edges else exponents[rows, own].clip(c_format.emin)
@@ -239,22 +239,25 @@ def boundary_cases(signature: Signature, random: Generator, parents: Cases, mode
 
 
 def remainder_cases(signature: Signature, random: Generator, count: int, model: Model) -> Cases:
-    """The smallest sums of the last two products, each with a c that cancels all but its last bit.
+    """Cases in which c misses cancelling a small sum of products by one last place.
 
     Narrow operands cannot make a tiny product, and a device may flush a tiny c. Such a remainder is then
     the only way to a result that underflows.
     """
-    cases = term_cases(signature, random, count * _CANDIDATES_PER_REMAINDER, 1)
-    cases.a[:], cases.c[:] = 0, 0
-    for words, fmt in ((cases.a, signature.a_format), (cases.b, signature.b_format)):
+    # Term cases supply the scales. Their terms give way to two random products, at the last k so that no
+    # later step changes the result.
+    candidates = term_cases(signature, random, count * _CANDIDATES_PER_REMAINDER, 1)
+    candidates.a[:], candidates.c[:] = 0, 0
+    for words, fmt in ((candidates.a, signature.a_format), (candidates.b, signature.b_format)):
         words[:, -2:] = drawing.finite_words(fmt, random, words[:, -2:].shape)
-    sums = values_of(model(cases), signature.d_format)
-    smallest = np.where(abs(sums) > 0, abs(sums), np.inf).argsort(kind="stable")[:count]
 
-    c_format = signature.c_format
-    opposite = drawing.nearest_words(-sums[smallest], c_format)
-    magnitudes = drawing.magnitudes_of(opposite, c_format) + random.choice((-1, 1), count)
-    return cases.select(smallest)._replace(c=drawing.with_magnitude(opposite, c_format, magnitudes))
+    # The model adds them up, since it knows which operands are flushed. Zeros and NaNs are chosen last.
+    sums = values_of(model(candidates), signature.d_format)
+    sizes = np.where(abs(sums) > 0, abs(sums), np.inf)
+    smallest = sizes.argsort(kind="stable")[:count]
+
+    c = drawing.opposite_words(sums[smallest], signature.c_format, ulps=random.choice((-1, 1), count))
+    return candidates.select(smallest)._replace(c=c)
 
 
 def _bisected(vary: Callable[[Array], Cases], low: Array, fmt: Format, model: Model) -> tuple[Cases, Cases]:

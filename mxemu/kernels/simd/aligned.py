@@ -70,10 +70,10 @@ class _AlignedSum:
 
         if self._fits_int32():
             counts = self._int32_counts()
-            # Without AVX-512, a count's rounding is a long chain of instructions too.
-            if node.round and is_long and not self.top.function.has_avx512:
-                self.top, *counts = terms.next_pass(self.top, *counts)
             if node.round:
+                # Without AVX-512, rounding a count takes so many instructions that it is worth a pass too.
+                if is_long and not self.top.function.has_avx512:
+                    self.top, *counts = terms.next_pass(self.top, *counts)
                 return HeldTerm(self._with_specials(self._finished_counts(counts)))
             count = counts[0] if len(counts) == 1 else _added_in_float64(counts)
         else:

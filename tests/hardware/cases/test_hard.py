@@ -19,6 +19,10 @@ def words(unit):
     return lambda cases: emulate(unit, cases, path="general", threads=1)
 
 
+def differ(unit, other, cases):
+    return words(unit)(cases) != words(other)(cases)
+
+
 def boundaries(unit, count):
     signature, random = Signature.of(unit), np.random.default_rng(0)
     return boundary_cases(signature, random, term_cases(signature, random, count, 2), words(unit))
@@ -26,12 +30,8 @@ def boundaries(unit, count):
 
 def test_a_cut_that_a_coarser_one_hides_shows_at_the_boundaries_of_a_model_without_it():
     device, model = (mxemu.unit("ieee", "fp16").with_datapath(HIDDEN_CUT.format(bits)) for bits in (27, 52))
-
-    def misses(cases):
-        return np.count_nonzero(words(device)(cases) != words(model)(cases))
-
-    assert misses(boundaries(model, 1000)) > 5
-    assert misses(suites.suite_cases(Signature.of(model), 0, 0, 20_000)) == 0
+    assert differ(device, model, boundaries(model, 1000)).sum() > 5
+    assert differ(device, model, suites.suite_cases(Signature.of(model), 0, 0, 20_000)).sum() == 0
 
 
 def test_products_that_are_added_before_a_cut_show_at_the_boundaries_of_a_model_that_cuts_each():
@@ -40,7 +40,7 @@ def test_products_that_are_added_before_a_cut_show_at_the_boundaries_of_a_model_
         "d = p0 + p1 + c(offset=-2, drop=24)  align(24, rd, floor=-16)  round(rne, zero=plus)"
     )
     cases = boundaries(model, 2000)
-    differs = (words(device)(cases) != words(model)(cases)) & ~device.d_format.is_nan(words(model)(cases))
+    differs = differ(device, model, cases) & ~device.d_format.is_nan(words(model)(cases))
     by_one_product, by_c, by_a_second_product = np.split(differs, 3)
     assert not by_one_product.any() and not by_c.any()
     assert np.count_nonzero(by_a_second_product) > 5
@@ -61,14 +61,10 @@ def test_what_takes_two_tiny_products_shows_in_the_twins_of_cases_with_one(devic
     device, model = LATE_ADD.replace(**device), LATE_ADD.replace(**model)
     signature, random = Signature.of(model), np.random.default_rng(0)
     aimed = term_cases(signature, random, 100_000, 3, aim=Aim(widths=(20, 40)))
-
-    def refute(unit, cases):
-        return words(unit)(cases) != words(model)(cases)
-
     wider, narrower = (model.replace(align_bits=model.align_bits + shift) for shift in (1, -1))
-    show_the_cut = aimed.select(refute(wider, aimed) | refute(narrower, aimed))
-    assert not refute(device, aimed).any()
-    assert refute(device, twinned(signature, show_the_cut)).any()
+    show_the_cut = aimed.select(differ(wider, model, aimed) | differ(narrower, model, aimed))
+    assert not differ(device, model, aimed).any()
+    assert differ(device, model, twinned(signature, show_the_cut)).any()
 
 
 def test_a_cut_that_rounds_up_shows_in_the_mirror_of_cases_that_it_passes():
@@ -79,12 +75,8 @@ def test_a_cut_that_rounds_up_shows_in_the_mirror_of_cases_that_it_passes():
     )
     signature, random = Signature.of(host), np.random.default_rng(0)
     cases = term_cases(signature, random, 20_000, 2, aim=Aim(widths=(36,)))
-
-    def refute(unit, cases):
-        return words(unit)(cases) != words(wide)(cases)
-
-    rule_out_truncation_only = cases.select(refute(truncating, cases) & ~refute(device, cases))
-    assert refute(device, mirrored(signature, rule_out_truncation_only)).any()
+    rule_out_truncation_only = cases.select(differ(truncating, wide, cases) & ~differ(device, wide, cases))
+    assert differ(device, wide, mirrored(signature, rule_out_truncation_only)).any()
 
 
 @pytest.mark.parametrize("flush", [("b", "c"), ("a", "b", "c")])
@@ -92,12 +84,8 @@ def test_flushed_sums_of_narrow_operands_show_in_what_c_leaves_of_the_smallest(f
     host = mxemu.unit("b200", ("e3m2", "e2m3"), acc="fp16")
     device, model = host.replace(flush=(*flush, "sums")), host.replace(flush=flush)
     signature, random = Signature.of(model), np.random.default_rng(0)
-
-    def misses(cases):
-        return np.count_nonzero(words(device)(cases) != words(model)(cases))
-
-    assert misses(remainder_cases(signature, random, 1024, words(model))) > 5
-    assert misses(term_cases(signature, random, 20_000, 3, edges=True)) == 0
+    assert differ(device, model, remainder_cases(signature, random, 1024, words(model))).sum() > 5
+    assert differ(device, model, term_cases(signature, random, 20_000, 3, edges=True)).sum() == 0
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "tf32", "fp64"])
